@@ -6,6 +6,7 @@ Everything is timed at a client, through the ring. docs/performance.md explains 
 """
 
 import contextlib
+import itertools
 import json
 import sys
 import tempfile
@@ -148,6 +149,17 @@ def large():
         bench.prefill(2048, "1.45 / 1.15")
 
 
+def modes():
+    """Every choice of weights and KV, on the same three jobs."""
+    for quantize, kv in itertools.product([[], ["fp8"], ["int4"]], ["auto", "int8"]):
+        with bench_on("8B", "--kv-dtype", kv, quantize=quantize, measured=False) as bench:
+            times_ms = bench.step_ms(), bench.step_ms(*CROWD), bench.first_token_ms(2048)
+        report(
+            f"{bench.name}, {kv} KV: a step of one, a step of 64, a 2,048-token prompt",
+            ", ".join(f"{ms:.2f} ms" for ms in times_ms),
+        )
+
+
 def memory():
     before_mib = harness.gpu_used_mib()
     with bench_on("8B", "--memory", "8G", "--context", 8192, quantize=["int4"], measured=False) as bench:
@@ -214,7 +226,7 @@ def start():
     report("Start to first token, 8B, files in memory", f"{seconds:.2f} s", targets="3 s / 1.5 s")
 
 
-PARTS = {part.__name__: part for part in (small, large, memory, urgent, recurrent, start, saturation)}
+PARTS = {part.__name__: part for part in (small, large, modes, memory, urgent, recurrent, start, saturation)}
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(PARTS):
