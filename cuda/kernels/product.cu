@@ -22,11 +22,14 @@ struct Shape {
                          ROWS = PRODUCT_TILE_ROWS * TILES;
 };
 
-using Usual = Shape<16, 1, 2>;
+/* A load of int4 meets four of x, so one is enough. */
+template <class F>
+using Usual = Shape<16, 1, F::COLUMNS == 32 ? 1 : 2>;
 
 /* For many tiles with little in each, where a block's fixed costs and its loads of x would tell. */
-template <class F>
-using Light = std::conditional_t<F::COLUMNS == 32, Shape<16, 2, 1>, Shape<8, 1, 2>>;
+using Light = Shape<8, 1, 2>;
+template <int WARPS>
+using LightInt4 = Shape<WARPS, 2, 1>;
 
 /* Which of the matrix's rows are a block's. To gate, each eight gates are followed by their eight ups. */
 struct Rows {
@@ -131,7 +134,6 @@ __device__ __forceinline__ void sweep(const matrix &m, Stream<T, F, S> &stream, 
                                       uint32_t first, float (&c)[S::TILES][4])
 {
     constexpr int STEP = Stream<T, F, S>::STEP, RUNS = F::COLUMNS / 8, DEPTH = S::DEPTH;
-    constexpr bool X_FIRST = !IS_STAGED && DEPTH * RUNS <= 4, WEIGHTS_LAST = !IS_STAGED && !X_FIRST;
 #pragma unroll 1
     for (uint32_t column = first; column - threadIdx.x % 4 * F::COLUMNS < m.k; column += DEPTH * STEP) {
         uint4 x[DEPTH][RUNS];
@@ -141,19 +143,15 @@ __device__ __forceinline__ void sweep(const matrix &m, Stream<T, F, S> &stream, 
                 x[d][j] = column + d * STEP < m.k ? ((const uint4 *)(input + column + d * STEP))[j] : uint4{};
         };
 #pragma unroll
-        for (int d = 0; d < (X_FIRST ? DEPTH : 0); d++)
+        for (int d = 0; d < (IS_STAGED ? 0 : DEPTH); d++)
             load_input(d);
 #pragma unroll
         for (int d = 0; d < DEPTH; d++) {
-            if (!X_FIRST)
+            if (IS_STAGED)
                 load_input(d);
             stream.multiply(d, x[d], c);
-            if (!WEIGHTS_LAST)
-                stream.fetch(m, d, column + (DEPTH + d) * STEP, m.k);
-        }
-#pragma unroll
-        for (int d = 0; d < (WEIGHTS_LAST ? DEPTH : 0); d++)
             stream.fetch(m, d, column + (DEPTH + d) * STEP, m.k);
+        }
     }
 }
 
@@ -241,11 +239,15 @@ void launch_shaped(const launch *on, const product_args &a)
 template <class T, class F>
 void launch_in_format(const launch *on, const product_args &a)
 {
-    bool has_many_tiles = a.matrix.n_rows > 2 * Usual::ROWS * on->n_multiprocessors;
-    if (has_many_tiles && (a.matrix.k / F::COLUMNS * 16 <= 2048 || a.n_rows > 4))
-        launch_shaped<T, F, Light<F>>(on, a);
+    uint32_t n_rounds = DIV_UP(a.matrix.n_rows, 2 * PRODUCT_TILE_ROWS * on->n_multiprocessors); /* of Usual */
+    if (n_rounds == 1 || (a.matrix.k / F::COLUMNS * 16 > 2048 && a.n_rows <= 4))
+        launch_shaped<T, F, Usual<F>>(on, a);
+    else if constexpr (F::COLUMNS != 32)
+        launch_shaped<T, F, Light>(on, a);
+    else if (n_rounds == 2)
+        launch_shaped<T, F, LightInt4<16>>(on, a);
     else
-        launch_shaped<T, F, Usual>(on, a);
+        launch_shaped<T, F, LightInt4<8>>(on, a);
 }
 
 } // namespace
