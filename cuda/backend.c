@@ -6,6 +6,7 @@
 #include "check.h"
 #include "collective.h"
 #include "kernels/norm.h"
+#include "route.h"
 #include "steps.h"
 #include "weights.h"
 
@@ -133,7 +134,7 @@ static enum status fill(struct backend *backend, struct error *err)
         .shared_bytes = (uint32_t)attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, options->ordinal),
         .dependent = major >= 9 && !options->portable,
         .wgmma = attend_has_hopper() && !options->portable};
-    backend->has_fp8 = gemm_has_fp8(major) && !options->portable && options->dtype != DTYPE_F32;
+    backend->has_fp8 = route_has_fp8(options);
     TRY(check_sizes(backend, err));
     TRY_CUDA(cudaStreamCreateWithFlags(&backend->on.stream, cudaStreamNonBlocking));
     TRY(allocate(backend, err));

@@ -3,8 +3,7 @@
 #include "kernels/batch.h"
 #include "kernels/norm.h"
 #include "kernels/rows.h"
-
-enum { FP8_FEW_ROWS = 16 /* past which FP8 tensor cores win, where there are any */ };
+#include "route.h"
 
 /* What an op makes of its product. */
 struct destination {
@@ -116,13 +115,9 @@ static void multiply_few(const struct backend *backend, const struct op *op, con
         launch_batch(&backend->on, &args, backend->work.sums, backend->work.n_sums);
 }
 
-static enum gemm_operands operands_of(const struct backend *backend, const struct weight *matrix)
+static struct route route_for(const struct backend *backend, const struct op *op)
 {
-    bool by_row = matrix->group >= matrix->n_cols;
-    if (matrix->format != WEIGHT_FP8 || !backend->has_fp8 || matrix->n_rows % 16 ||
-        matrix->n_cols % (by_row ? 16 : 128) || matrix->n_cols > NORM_MAX_COLUMNS)
-        return GEMM_PLAIN;
-    return by_row ? GEMM_FP8_BY_ROW : GEMM_FP8_BY_BLOCK;
+    return route_of(op->matrix, backend->on.dtype, backend->has_fp8);
 }
 
 struct gemm_call multiply_gemm_call(const struct backend *backend, const struct op *op, uint32_t n_rows)
@@ -130,12 +125,12 @@ struct gemm_call multiply_gemm_call(const struct backend *backend, const struct 
     const struct work *work = &backend->work;
     const struct matrix *matrix = &placed(backend, op->matrix)->matrix;
     struct destination to = destination_of(backend, op);
-    enum gemm_operands operands = operands_of(backend, op->matrix);
+    struct route route = route_for(backend, op);
     return (struct gemm_call){
-        .matrix = matrix->format != WEIGHT_PLAIN && operands == GEMM_PLAIN ? work->unpacked : matrix->data,
-        .x = operands == GEMM_PLAIN ? input_of(backend, op) : work->shrunk,
+        .matrix = route.unpacks ? work->unpacked : matrix->data,
+        .x = route.operands == GEMM_PLAIN ? input_of(backend, op) : work->shrunk,
         .out = to.output == PRODUCT_GATE ? work->ungated : to.out,
-        .operands = operands,
+        .operands = route.operands,
         .matrix_scales = matrix->groups,
         .x_scales = work->shrunk_scales,
         .n_rows = n_rows,
@@ -151,9 +146,7 @@ struct gemm_call multiply_gemm_call(const struct backend *backend, const struct 
 /* Whether the product goes to cuBLAS. */
 static bool is_many(const struct backend *backend, const struct op *op, uint32_t n_rows)
 {
-    bool has_fp8 = operands_of(backend, op->matrix) != GEMM_PLAIN;
-    uint32_t few_rows = has_fp8 ? FP8_FEW_ROWS : batch_most_rows(op->matrix->format);
-    return n_rows > few_rows || !product_takes(&placed(backend, op->matrix)->matrix, backend->on.dtype);
+    return n_rows > route_for(backend, op).few_rows;
 }
 
 /* Whether an op leaves its gate to the projection that follows it, which applies it on the way to FP8. */
@@ -162,7 +155,7 @@ static bool gates_late(const struct backend *backend, const struct op *op, uint3
     const struct op *next = op + 1;
     return op->kind == OP_GATED && next->kind == OP_PROJECT && !op->bias && !backend->options.inspected &&
            is_many(backend, op, n_rows) && is_many(backend, next, n_rows) &&
-           operands_of(backend, next->matrix) != GEMM_PLAIN;
+           route_for(backend, next).operands != GEMM_PLAIN;
 }
 
 static void shrink_input(const struct backend *backend, const struct op *op, const uint32_t *rows,
@@ -196,7 +189,7 @@ static enum status multiply_many(struct backend *backend, const struct op *op, c
         ready_input(backend, op, rows, n_rows);
     else
         shrink_input(backend, op, rows, &call);
-    if (call.operands == GEMM_PLAIN && op->matrix->format != WEIGHT_PLAIN)
+    if (route_for(backend, op).unpacks)
         launch_unpack(&backend->on, &placed(backend, op->matrix)->matrix, backend->work.unpacked);
     TRY(gemm_run(backend->gemm, &call, err));
     if (to.output == PRODUCT_GATE && !gates_late(backend, op, n_rows))
@@ -217,13 +210,12 @@ enum status multiply(struct backend *backend, const struct op *op, const uint32_
 
 enum status multiply_prepare(struct backend *backend, struct error *err)
 {
-    const struct step_limits *limits = &backend->options.limits;
     for (uint32_t i = 0; i < backend->program->n_ops; i++) {
         const struct op *op = &backend->program->ops[i];
-        if (!op_has_product(op))
+        uint32_t n_rows = route_most_rows(op, &backend->options.limits);
+        if (!op_has_product(op) || !is_many(backend, op, n_rows))
             continue;
-        struct gemm_call call =
-            multiply_gemm_call(backend, op, op->kind == OP_HEAD ? limits->n_picks : limits->n_rows);
+        struct gemm_call call = multiply_gemm_call(backend, op, n_rows);
         TRY(gemm_prepare(backend->gemm, &call, err));
     }
     return STATUS_OK;

@@ -1,4 +1,4 @@
-/* multiply.h - the ops that are a matrix product, and the choice of how to run each.
+/* multiply.h - the ops that are a matrix product, each by its route.
  *
  * A few rows go to our own kernel, whole. More go to cuBLAS, with the norm, gate
  * and bias as kernels around it, and a packed matrix is first written out plain,

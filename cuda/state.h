@@ -30,7 +30,7 @@ struct backend {
     struct backend_options options;
     struct tiling tiling;
     struct launch on;
-    bool has_fp8; /* tensor cores that cuBLAS can use as we need */
+    bool has_fp8; /* see route_has_fp8() */
     cudaStream_t plan_stream;
 
     void *memory;                  /* the work area, then the weights */

@@ -1,14 +1,15 @@
 #include "work.h"
 
 #include "carve.h"
-#include "gemm.h"
 #include "kernels/batch.h"
+#include "route.h"
 
 static void place_products(struct work *work, struct carver *carver, const struct program *program,
                            const struct backend_options *options)
 {
     size_t n_normed = 0, n_reordered = 0, n_shrunk = 0, n_unpacked = 0, width = dtype_bytes(options->dtype);
     size_t n_rows = ROUND_UP(MAX(options->limits.n_rows, options->limits.n_picks), GEMM_FP8_ROWS);
+    bool has_fp8 = route_has_fp8(options);
     for (const struct op *op = program->ops; op < program->ops + program->n_ops; op++) {
         const struct weight *matrix = op->matrix;
         if (!matrix)
@@ -17,8 +18,9 @@ static void place_products(struct work *work, struct carver *carver, const struc
         n_normed = MAX(n_normed, op->norm ? matrix->n_cols : 0);
         n_reordered = MAX(n_reordered, matrix->order ? matrix->n_cols : 0);
         n_shrunk = MAX(n_shrunk, matrix->format == WEIGHT_FP8 ? matrix->n_cols : 0);
-        n_unpacked =
-            MAX(n_unpacked, matrix->format == WEIGHT_PLAIN ? 0 : (size_t)matrix->n_rows * matrix->n_cols);
+        struct route route = route_of(matrix, options->dtype, has_fp8);
+        if (route.unpacks && route_most_rows(op, &options->limits) > route.few_rows)
+            n_unpacked = MAX(n_unpacked, (size_t)matrix->n_rows * matrix->n_cols);
     }
     work->normed = carve(carver, n_rows * n_normed * width);
     work->reordered = carve(carver, n_rows * n_reordered * width);
