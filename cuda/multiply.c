@@ -30,7 +30,9 @@ static struct destination destination_of(const struct backend *backend, const st
     case OP_GATED:
         return (struct destination){PRODUCT_GATE, work->buffers[op->out], width / 2, bias, 1};
     default:
-        return (struct destination){PRODUCT_STORE, work->buffers[op->out], width, bias, 1};
+        return (struct destination){
+            PRODUCT_STORE, (char *)work->buffers[op->out] + op->first_output * dtype_bytes(backend->on.dtype),
+            backend->program->widths[op->out], bias, 1};
     }
 }
 
@@ -195,7 +197,8 @@ static enum status multiply_many(struct backend *backend, const struct op *op, c
     if (to.output == PRODUCT_GATE && !gates_late(backend, op, n_rows))
         launch_gate(&backend->on, call.out, to.bias, n_rows, to.stride, to.out);
     else if (to.bias)
-        launch_add_bias(&backend->on, to.out, call.out_dtype, to.bias, to.scale, n_rows, to.stride);
+        launch_add_bias(&backend->on, to.out, call.out_dtype, to.bias, to.scale, n_rows, call.width,
+                        to.stride);
     return STATUS_OK;
 }
 

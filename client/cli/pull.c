@@ -132,7 +132,8 @@ static bool fetch_files(const struct cache *cache, struct hub *hub, const char *
         if (small_files[i].required && !hub_lists(hub, small_files[i].name))
             return complain("%s has no %s, which the worker needs", model, small_files[i].name);
     if (!hub_lists(hub, WEIGHTS) && !hub_lists(hub, WEIGHTS_INDEX))
-        return complain("%s has neither " WEIGHTS " nor " WEIGHTS_INDEX "; the worker reads only safetensors",
+        return complain("%s has neither " WEIGHTS " nor " WEIGHTS_INDEX
+                        "; the worker reads only safetensors, under those names",
                         model);
 
     for (size_t i = 0; i < COUNT_OF(small_files); i++) {

@@ -65,17 +65,18 @@ __global__ void __launch_bounds__(THREADS) gate(const T *in, const float *bias, 
 }
 
 template <class T, int N>
-__global__ void __launch_bounds__(THREADS) add_bias(T *x, const float *bias, float scale, uint32_t width)
+__global__ void __launch_bounds__(THREADS)
+    add_bias(T *x, const float *bias, float scale, uint32_t width, uint32_t stride)
 {
     size_t row = blockIdx.y, i = (blockIdx.x * THREADS + threadIdx.x) * N;
     hand_over();
     if (i >= width)
         return;
-    Run<float, N> values = load_run<N>(x + row * width + i), added = load_run<N>(bias + i);
+    Run<float, N> values = load_run<N>(x + row * stride + i), added = load_run<N>(bias + i);
 #pragma unroll
     for (int j = 0; j < N; j++)
         values.at[j] += added.at[j] * scale;
-    store_run(x + row * width + i, values);
+    store_run(x + row * stride + i, values);
 }
 
 } // namespace
@@ -108,11 +109,11 @@ void launch_gate(const launch *on, const void *in, const float *bias, uint32_t n
 }
 
 void launch_add_bias(const launch *on, void *x, enum dtype dtype, const float *bias, float scale,
-                     uint32_t n_rows, uint32_t width)
+                     uint32_t n_rows, uint32_t width, uint32_t stride)
 {
-    with_runs(dtype, width, [&](auto type, auto n) {
+    with_runs(dtype, width | stride, [&](auto type, auto n) {
         using T = decltype(type);
         dim3 grid(DIV_UP(width, THREADS * n.value), n_rows);
-        launch_kernel(on, add_bias<T, n.value>, grid, THREADS, 0, (T *)x, bias, scale, width);
+        launch_kernel(on, add_bias<T, n.value>, grid, THREADS, 0, (T *)x, bias, scale, width, stride);
     });
 }

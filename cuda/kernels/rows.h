@@ -27,6 +27,6 @@ LAUNCHER launch_reorder(const struct launch *on, const void *in, const uint32_t 
 LAUNCHER launch_gate(const struct launch *on, const void *in, const float *bias, uint32_t n_rows,
                      uint32_t width, void *out);
 
-/* x[r][i] += bias[i] * scale */
+/* x[r * stride + i] += bias[i] * scale */
 LAUNCHER launch_add_bias(const struct launch *on, void *x, enum dtype dtype, const float *bias, float scale,
-                         uint32_t n_rows, uint32_t width);
+                         uint32_t n_rows, uint32_t width, uint32_t stride);

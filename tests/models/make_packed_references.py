@@ -70,7 +70,17 @@ def with_auto_gptq(m):
     return buffers(layer, "g_idx") | {"scales": layer.scales.half()}
 
 
+def with_gptqmodel_fp8(m):
+    fp8 = library_module("gptqmodel.nn_modules.qlinear.fp8", "gptqmodel", "gptqmodel.models")
+    settings = packings.gptqmodel_settings(m.way)
+    arguments = {key: settings[key] for key in ("format", "weight_scale_method", "weight_block_size")}
+    packed = fp8.quantize_fp8_weight(floats(m.weights), **arguments)
+    return dict(zip(("weight", "weight_scale_inv"), packed, strict=True))
+
+
 def with_gptqmodel(m):
+    if m.way.fp8:
+        return with_gptqmodel_fp8(m)
     qlinear = library_module("gptqmodel.nn_modules.qlinear.torch", "gptqmodel", "gptqmodel.models")
     n_rows, n_cols = m.codes.shape
     layer = qlinear.TorchLinear(

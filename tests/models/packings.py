@@ -43,6 +43,7 @@ def compressed(**arguments):
 # worker, and `gpu` puts the case among those that a GPU host repeats.
 CASES = {
     "awq-128": {"gpu": True, "ways": {"layers": Way("autoawq", 128)}},
+    "awq-64-symmetric": {"ways": {"layers": Way("autoawq", 64, symmetric=True)}},
     "awq-32-internlm2": {
         "ways": {"layers": Way("autoawq", 32)},
         "config": {"model_type": "internlm2", "bias": True},
@@ -63,6 +64,18 @@ CASES = {
         "ways": {"layers": Way("gptqmodel", 32, reorders=True, v2=True)},
         "config": {"model_type": "internlm2", "bias": False},
     },
+    "gptq-dynamic": {
+        "gpu": True,
+        "ways": {
+            "k_proj": Way("gptqmodel", 32, reorders=True),
+            "up_proj": Way("gptqmodel", 64, reorders=True),
+            "layers.0.self_attn": Way("gptqmodel", 128, reorders=True),
+            "down_proj": Way("gptqmodel", 32, symmetric=True),
+            "v_proj": Way("gptqmodel"),
+            "1.self_attn.o_proj": None,
+            "layers": Way("gptqmodel", 64),
+        },
+    },
     "compressed-128-symmetric-head": {
         "ways": dict.fromkeys(["layers", "lm_head"], compressed(group=128, symmetric=True)),
     },
@@ -75,6 +88,18 @@ CASES = {
             "layers": compressed(group=64, symmetric=True),
             "lm_head": compressed(group=128),
         },
+    },
+    "compressed-apart": {
+        "gpu": True,
+        "ways": {
+            "0.self_attn.k_proj": None,
+            "1.self_attn.q_proj": None,
+            "0.mlp.up_proj": None,
+            "v_proj": compressed(fp8="channel"),
+            "1.mlp.gate_proj": compressed(fp8="block"),
+            "layers": compressed(group=32),
+        },
+        "config": {"attention_bias": True, "mlp_bias": True, "intermediate_size": 160},
     },
     "compressed-64-g-idx": {"ways": {"layers": compressed(group=64, symmetric=True, reorders=True)}},
     "fp8-tensor": {"gpu": True, "ways": {"layers": compressed(fp8="tensor")}},
@@ -97,6 +122,13 @@ CASES = {
         "gpu": True,
         "ways": {"layers": Way("transformers", fp8="block")},
         "config": {"model_type": "qwen3", "head_dim": 128},
+    },
+    "fp8-dividing-scales": {
+        "ways": {
+            "o_proj": Way("gptqmodel", fp8="tensor"),
+            "mlp": Way("gptqmodel", fp8="block"),
+            "layers": Way("gptqmodel", fp8="channel"),
+        }
     },
     "on-load-int4": {
         "gpu": True,
@@ -127,7 +159,7 @@ class Matrix:
 
 
 def random_int4(random, way, n_rows, n_cols):
-    """A few zeros lie at the ends of their range, but AutoGPTQ cannot write 0. Fused modules share an order."""
+    """A few zeros lie at the ends of their range, but AutoGPTQ cannot write 0. Like modules share an order."""
     group_of = np.arange(n_cols) // (way.group if way.group > 0 else n_cols)
     if way.reorders:
         group_of = np.random.RandomState(n_cols).permutation(group_of)
@@ -141,13 +173,13 @@ def random_int4(random, way, n_rows, n_cols):
 
 
 def random_fp8(random, way, n_rows, n_cols):
-    """transformers derives its own scales, exactly where each block holds 448 and they are powers of two."""
+    """Two libraries derive their own scales, exactly where each block holds 448 and they are powers of two."""
     rows, cols = {"tensor": (n_rows, n_cols), "channel": (1, n_cols), "block": (BLOCK, BLOCK)}[way.fp8]
     normal = random.normal(0, 100, (n_rows, n_cols))
     codes = E4M3[np.searchsorted(E4M3, np.abs(normal)).clip(1, 126)] * np.sign(normal)
     codes[::rows, ::cols] = 448
     scales = random.uniform(0.006, 0.024, codes[::rows, ::cols].shape) / n_cols**0.5
-    if way.library == "transformers":
+    if way.library != "compressed-tensors":
         scales = 2 ** np.rint(np.log2(scales))
     row_block, group_of = np.arange(n_rows) // rows, np.arange(n_cols) // cols
     return Matrix(way, codes, np.zeros(scales.shape), scales.astype("f4"), row_block, group_of)
@@ -192,6 +224,8 @@ def pack_rows(m):
 
 def pack_fp8(m):
     codes = (np.searchsorted(E4M3, np.abs(m.codes)) + 128 * (m.codes < 0)).astype("u1")
+    if m.way.library == "gptqmodel":
+        return {"weight": codes, "weight_scale_inv": np.asarray(1 / m.scales.squeeze())}
     if m.way.fp8 == "tensor":
         return {"weight": codes, "weight_scale": m.scales[0], "input_scale": m.scales[0]}
     return {
@@ -220,15 +254,29 @@ def weight_arguments(way):
     return {"num_bits": 4, "type": "int", "symmetric": way.symmetric} | grouping | order
 
 
-def quantization_config(ways):
-    way = ways[0]
+def gptqmodel_settings(way):
+    if way.fp8:
+        return {
+            "bits": 8,
+            "format": "float8_e4m3fn",
+            "weight_scale_method": way.fp8.replace("channel", "row"),
+            "weight_block_size": [BLOCK, BLOCK] if way.fp8 == "block" else None,
+            "weight_scale_semantics": "inverse",
+        }
+    return {"bits": 4, "group_size": way.group, "sym": way.symmetric, "desc_act": way.reorders}
+
+
+def quantization_config(patterns):
+    """The last pattern's way is the usual one."""
+    ways = [way for way in patterns.values() if way]
+    way = ways[-1]
     if way.library == "autoawq":
         return {
             "quant_method": "awq",
             "bits": 4,
             "group_size": way.group,
             "version": "gemm",
-            "zero_point": True,
+            "zero_point": not way.symmetric,
         }
     if way.library == "transformers":
         return {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [BLOCK, BLOCK]}
@@ -239,14 +287,14 @@ def quantization_config(ways):
             "format": formats.pop() if len(formats) == 1 else "mixed-precision",
             "config_groups": {f"group_{i}": {"weights": weight_arguments(way)} for i, way in enumerate(ways)},
         }
-    layout = {"checkpoint_format": "gptq_v2" if way.v2 else "gptq"} if way.library == "gptqmodel" else {}
-    return layout | {
-        "quant_method": "gptq",
-        "bits": 4,
-        "group_size": way.group,
-        "sym": way.symmetric,
-        "desc_act": way.reorders,
-    }
+    config = {"quant_method": "fp8" if way.fp8 else "gptq"} | gptqmodel_settings(way)
+    if way.library == "gptqmodel":
+        config["checkpoint_format"] = "fp8" if way.fp8 else "gptq_v2" if way.v2 else "gptq"
+        config["dynamic"] = {
+            f"{'+' if other else '-'}:.*{pattern}.*": gptqmodel_settings(other) if other else {}
+            for pattern, other in list(patterns.items())[:-1]
+        }
+    return config
 
 
 def make(name):
@@ -296,8 +344,8 @@ def write(folder, config, tensors):
 def packed_case(name):
     """Its config and tensors."""
     config, parameters = make(name)
-    if ways := [way for way in CASES[name].get("ways", {}).values() if way]:
-        config["quantization_config"] = quantization_config(ways)
+    if "ways" in CASES[name]:
+        config["quantization_config"] = quantization_config(CASES[name]["ways"])
     return config, tensors_of(parameters)
 
 

@@ -88,6 +88,22 @@ def test_beams_that_share_int8_pages_score_as_they_do_alone(start_worker, tmp_pa
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("window", "speculate"), [({"window": 37, "sinks": 4}, 0), ({"window": 48}, 6), ({}, 6)]
+)
+def test_windows_and_drafts_read_int8_pages(start_worker, tmp_path, window, speculate):
+    """The bias makes the output repeat the prompt's end, so drafts are taken."""
+    worker = start_case(start_worker, tmp_path, "awq-128", "--dtype", "f16", "--kv-dtype", "int8")
+    judge = start_worker(tmp_path, "--device", "cpu", "--dtype", "f32")
+    prompt, options = [*range(90), *[7] * 8], {"max_tokens": 40, "logit_bias": {7: 100}, "logprobs": 0}
+    choice = worker.generate(tokens=prompt, speculate=speculate, **options, **window)
+    assert (worker.status()["steps"] < 40) == bool(speculate)
+    wanted = judge.request(tokens=prompt + choice["tokens"], max_tokens=0, prompt_logprobs=True, **window)
+    errors = np.subtract(choice["logprobs"], wanted["prompt_logprobs"][-40:])
+    assert np.abs(errors).mean() <= load_reference("packed-awq-128")["error_with_int8_kv"]
+
+
+@pytest.mark.gpu
 def test_int8_pages_are_reused_and_restored_from_disk(start_worker, tmp_path):
     flags = ["--dtype", "f16", "--kv-dtype", "int8", "--state-dir", tmp_path / "state"]
     history, turn = list(range(70)), {"max_tokens": 1, "temperature": 0, "logprobs": 20}
@@ -129,6 +145,13 @@ def test_checkpoints_as_older_versions_wrote_them_agree(start_worker, tmp_path):
     )
 
 
+def test_compressed_tensors_is_found_under_its_older_key(start_worker, tmp_path):
+    config, tensors = packings.packed_case("compressed-mixed")
+    config["compression_config"] = config.pop("quantization_config")
+    worker = start_worker(packings.write(tmp_path, config, tensors), "--dtype", "f32")
+    check(worker, "packed-compressed-mixed", "f32", ["alone"])
+
+
 def test_a_packed_head_beside_its_embedding_is_not_tied(start_worker, tmp_path):
     name = "compressed-128-symmetric-head"
     config, tensors = packings.packed_case(name)
@@ -136,10 +159,13 @@ def test_a_packed_head_beside_its_embedding_is_not_tied(start_worker, tmp_path):
     check(start_worker(folder, "--dtype", "f32"), f"packed-{name}", "f32", ["alone"])
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("name", "key", "value"),
     [
         ("fp8-tensor", f"{V}.weight", 0x7F),
+        ("fp8-blocks-qwen3", f"{V}.weight", 0xFF),
+        ("fp8-dividing-scales", "model.layers.0.mlp.down_proj.weight_scale_inv", 0),
         ("awq-128", f"{V}.scales", np.inf),
         ("on-load-int4", f"{V}.weight", np.nan),
         ("on-load-fp8", f"{V}.weight", -np.inf),
@@ -147,14 +173,14 @@ def test_a_packed_head_beside_its_embedding_is_not_tied(start_worker, tmp_path):
 )
 def test_a_weight_that_is_not_finite_is_never_hidden(start_worker, tmp_path, name, key, value):
     config, tensors = packings.packed_case(name)
-    tensors[key][1, 5] = value
+    tensors[key][1, 2] = value
     worker = start_worker(
         packings.write(tmp_path, config, tensors),
         *packings.CASES[name].get("flags", []),
-        "--kv-dtype",
-        "int8",
+        *("--dtype", "bf16", "--kv-dtype", "int8"),
     )
-    assert worker.request(tokens=[1, 2, 3], max_tokens=1)["error"]["code"] == "numeric"
+    for n_tokens in (3, 12, 300):  # each takes other kernels on a GPU
+        assert worker.request(tokens=[n_tokens % 7] * n_tokens, max_tokens=1)["error"]["code"] == "numeric"
 
 
 def refusal(folder, *flags):
@@ -179,12 +205,15 @@ BAD_SETTINGS = [
     ("awq-128", "quant_method", "bitsandbytes"),
     ("awq-128", "bits", 8),
     ("awq-128", "version", "gemv"),
-    ("awq-128", "zero_point", False),
+    ("awq-128", "rotation", "hadamard"),
     ("awq-128", "backend", "llm-awq"),
     ("awq-128", "group_size", 16),
     ("gptq-128-desc-act", "bits", 3),
     ("gptq-128-desc-act", "checkpoint_format", "marlin"),
     ("gptq-128-desc-act", "group_size", "128"),
+    ("gptq-128-desc-act", "activation", {"mode": "w4a_nvfp4"}),
+    ("gptq-dynamic", "dynamic", ["lm_head"]),
+    ("fp8-dividing-scales", "weight_scale_semantics", "log"),
     ("fp8-blocks-qwen3", "fmt", "e5m2"),
     ("fp8-blocks-qwen3", "weight_block_size", [64, 128]),
     ("fp8-tensor", "format", "nvfp4-pack-quantized"),
@@ -199,7 +228,7 @@ BAD_SETTINGS = [
 
 @pytest.mark.parametrize(("name", "field", "value"), BAD_SETTINGS)
 def test_an_unknown_scheme_is_refused_by_name(tmp_path, name, field, value):
-    place = scheme = packings.quantization_config(list(packings.CASES[name]["ways"].values()))
+    place = scheme = packings.quantization_config(packings.CASES[name]["ways"])
     *parents, last = field.split(".")
     for parent in parents:
         place = place[parent]
@@ -209,18 +238,26 @@ def test_an_unknown_scheme_is_refused_by_name(tmp_path, name, field, value):
     )
 
 
+@pytest.mark.parametrize(
+    ("name", "exception", "words"),
+    [
+        ("gptq-dynamic", {"bits": 8}, "dynamic.lm_head.bits is 8"),
+        ("awq-128", {"group_size": 16}, "dynamic.lm_head.group_size is 16"),
+        ("gptq-dynamic", {"checkpoint_format": "gptq_v2"}, "dynamic.lm_head changes"),
+        ("fp8-blocks-qwen3", {"weight_scale_semantics": "inverse"}, "dynamic.lm_head changes"),
+    ],
+)
+def test_an_unknown_exception_is_refused_by_name(tmp_path, name, exception, words):
+    scheme = packings.quantization_config(packings.CASES[name]["ways"]) | {"dynamic": {"lm_head": exception}}
+    assert words in refusal(harness.write_config(tmp_path, quantization_config=scheme), "--random-weights")
+
+
 def change(key, how):
     return lambda _, tensors: tensors.update({key: how(tensors.get(key))})
 
 
 def remove(key):
     return lambda _, tensors: tensors.pop(key)
-
-
-def leave_plain(_, tensors):
-    for end in ("qweight", "qzeros", "scales"):
-        del tensors[f"{K}.{end}"]
-    tensors[f"{K}.weight"] = np.zeros((128, 256), "f2")
 
 
 def pack_embedding(_, tensors):
@@ -239,13 +276,7 @@ BAD_TENSORS = [
     ("awq-128", change(f"{Q}.qweight", lambda x: x.T), f"{Q}.qweight has shape [32, 256]"),
     ("awq-128", change(f"{Q}.qzeros", lambda x: x.astype("i8")), f"{Q}.qzeros is I64, and only I32"),
     ("awq-128", remove(f"{Q}.qzeros"), f"lacks the tensor {Q}.qzeros"),
-    ("awq-128", leave_plain, f"{Q} is int4 and self_attn.k_proj is plain"),
     ("awq-128", lambda config, _: config.pop("quantization_config"), "qweight, which no quantization_config"),
-    (
-        "gptq-128-desc-act",
-        change(f"{K}.g_idx", lambda x: x[::-1]),
-        f"{Q} and self_attn.k_proj differ in g_idx",
-    ),
     ("gptq-128-desc-act", change(f"{K}.g_idx", lambda x: x * 2), "in group 2, and there are 2 groups"),
     ("gptq-128-desc-act", change(f"{K}.g_idx", lambda x: x * 0), "puts more than 128 inputs in group 0"),
     (
@@ -253,6 +284,8 @@ BAD_TENSORS = [
         change(f"{K}.bias", lambda _: np.ones(128, "f2")),
         f"{K}.bias, which config.json has no",
     ),
+    ("gptq-128-desc-act", remove(f"{K}.g_idx"), f"lacks the tensor {K}.g_idx"),
+    ("compressed-64-g-idx", remove(f"{K}.weight_g_idx"), f"lacks the tensor {K}.weight_g_idx"),
     ("compressed-128-symmetric-head", pack_embedding, "model.embed_tokens.weight_packed is quantised"),
     ("compressed-mixed", remove(f"{K}.weight_zero_point"), f"{K}.weight_zero_point"),
     (
@@ -264,7 +297,7 @@ BAD_TENSORS = [
     (
         "fp8-tensor",
         change(f"{V}.weight", lambda x: x.astype("f2")),
-        f"{Q} is fp8 and self_attn.v_proj is plain",
+        f"{V}.input_scale, which config.json has no",
     ),
 ]
 
@@ -274,6 +307,12 @@ def test_inconsistent_tensors_are_refused_by_name(tmp_path, name, spoil, words):
     config, tensors = packings.packed_case(name)
     spoil(config, tensors)
     assert words in refusal(packings.write(tmp_path, config, tensors))
+
+
+def test_modules_that_run_apart_need_widths_of_whole_words(tmp_path, monkeypatch):
+    case = {"ways": {"gate_proj": packings.compressed(fp8="channel")}, "config": {"intermediate_size": 100}}
+    monkeypatch.setitem(packings.CASES, "odd", case)
+    assert "gate_proj has 100 outputs" in refusal(packings.write(tmp_path, *packings.packed_case("odd")))
 
 
 def test_quantize_refuses_what_it_cannot_do(tmp_path):
@@ -321,6 +360,15 @@ def test_an_int4_8b_model_and_8192_tokens_fit_in_8_gib(tmp_path, device):
     message = refusal(harness.write_config(tmp_path, **LLAMA_8B), *flags)
     print(message)
     assert float(re.search(r"for 8192 tokens need ([\d.]+) GiB", message)[1]) <= 8
+
+
+@pytest.mark.gpu
+def test_an_int4_8b_model_fills_8192_tokens_within_8_gib(start_worker, tmp_path, device):
+    if device != "cuda":
+        pytest.skip("8,192 tokens of an 8B model take too long on a CPU; run it with --device cuda")
+    flags = ["--random-weights", "--quantize", "int4", "--context", 8192, "--memory", "8G"]
+    worker = start_worker(harness.write_config(tmp_path, **LLAMA_8B), *flags)
+    assert len(worker.generate(tokens=list(range(8160)))["tokens"]) == 32
 
 
 @pytest.mark.gpu

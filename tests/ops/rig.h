@@ -25,11 +25,11 @@ int rig_main(int argc, char **argv, CMUnitTestFunction test, const struct subjec
 
 struct draft {
     struct program program;
-    struct op ops[9];
-    struct weight weights[20];
-    struct tensor parts[20][2];
+    struct op ops[13];
+    struct weight weights[28];
+    struct tensor parts[28][2];
     double frequencies[128];
-    uint32_t orders[20][256];
+    uint32_t orders[28][256];
 
     /* How draft_product() makes its weights. */
     enum weight_format format;

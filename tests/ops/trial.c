@@ -37,12 +37,20 @@ const size_t n_trial_subjects = COUNT_OF(trial_subjects);
  * by two, and what follows from it by eight. */
 static const double roundings[] = {[DTYPE_F32] = 2.5e-6, [DTYPE_F16] = 0x1p-11, [DTYPE_BF16] = 0x1p-8};
 
+static bool has_fp8(const struct draft *draft)
+{
+    for (uint32_t i = 0; i < draft->program.n_weights; i++)
+        if (draft->weights[i].format == WEIGHT_FP8)
+            return true;
+    return false;
+}
+
 /* Large steps round their inputs to FP8, and that stays in the KV cache for the steps after. */
 static double bound_of(const struct subject *subject, const struct draft *draft, int buffer, uint32_t n_rows,
                        uint32_t n_most_rows)
 {
     bool is_first = buffer == (int)draft->ops[1].out;
-    bool has_fp8_inputs = draft->format == WEIGHT_FP8 && subject->is_cuda && !subject->portable &&
+    bool has_fp8_inputs = has_fp8(draft) && subject->is_cuda && !subject->portable &&
                           subject->dtype != DTYPE_F32 && (is_first ? n_rows : n_most_rows) > 16;
     double rounding = roundings[subject->dtype] + (has_fp8_inputs ? 0x1p-5 : 0) +
                       (draft->kv_int8 && !is_first ? 0x1p-8 : 0);
@@ -122,8 +130,9 @@ static void write_step(struct script *script, const uint16_t *n_rows)
 static double compare_step(struct rig *rig, const struct subject *subject, const struct draft *draft,
                            const struct step *step, uint32_t n_most_rows)
 {
-    static const char *const names[] = {"residual",  "qkv",     "attended", "ffn",      "inner",  "convolved",
-                                        "selection", "scanned", "normed",   "gathered", "logprob"};
+    static const char *const names[] = {"residual", "qkv",    "attended",  "ffn",
+                                        "ungated",  "inner",  "convolved", "selection",
+                                        "scanned",  "normed", "gathered",  "logprob"};
     _Static_assert(COUNT_OF(names) == N_BUFFERS + 1, "a buffer lacks its name");
     double worst = 0;
     for (int b = subject->is_closed ? N_BUFFERS : 0; b <= N_BUFFERS; b++) {

@@ -82,11 +82,6 @@ static enum status read_values(struct job *job, struct error *err)
     return STATUS_OK;
 }
 
-static bool is_by_input(enum packing packing)
-{
-    return packing != PACKING_ROWS && packing != PACKING_FP8;
-}
-
 static enum status read_transposed(struct job *job, struct error *err)
 {
     const struct stored_codes *stored = job->part->codes;
@@ -137,14 +132,15 @@ static enum status read_groups(struct job *job, struct error *err)
     uint32_t n_stored = DIV_UP(job->n_stored_cols, stored->scale_cols);
     uint32_t n_repeats = DIV_UP(stored->scale_cols, job->weight->group);
     uint32_t first_group = job->first_col / job->weight->group;
-    size_t row_step = is_by_input(stored->packing) ? 1 : n_stored,
-           group_step = is_by_input(stored->packing) ? stored->n_rows : 1;
+    size_t row_step = packing_is_by_input(stored->packing) ? 1 : n_stored,
+           group_step = packing_is_by_input(stored->packing) ? stored->n_rows : 1;
     packed_group *out = job->groups;
     for (uint32_t row = job->first_row; row < job->first_row + job->n_rows; row++) {
         size_t first = row / stored->scale_rows * row_step;
         for (uint32_t i = first_group; i < first_group + job->n_groups; i++) {
             uint32_t g = n_repeats == 1 ? i : i / n_repeats;
             float scale = value_load(scales->dtype, job->buffers[0], first + g * group_step);
+            scale = stored->scales_divide ? 1 / scale : scale;
             *out++ = stored->packing == PACKING_FP8
                          ? float_bits(scale)
                          : int4_group(scale, stored_zero(stored, job->buffers[1], row, g, n_stored));
@@ -153,11 +149,22 @@ static enum status read_groups(struct job *job, struct error *err)
     return STATUS_OK;
 }
 
+/* Kernels take e4m3's two NaNs for numbers, so a row that has one gets NaN for its scales. */
+static void expose_nans(const struct job *job)
+{
+    for (size_t row = 0; row < job->n_rows; row++) {
+        const uint8_t *codes = job->codes + row * job->row_bytes;
+        if (memchr(codes, 0x7F, job->row_bytes) || memchr(codes, 0xFF, job->row_bytes))
+            for (size_t g = 0; g < job->n_groups; g++)
+                job->groups[row * job->n_groups + g] = float_bits(NAN);
+    }
+}
+
 static enum status read_codes(struct job *job, struct error *err)
 {
     uint32_t halved = job->weight->format == WEIGHT_INT4;
     size_t stride_bytes = job->n_stored_cols >> halved;
-    if (is_by_input(job->part->codes->packing))
+    if (packing_is_by_input(job->part->codes->packing))
         TRY(read_transposed(job, err));
     else
         TRY(tensor_read_runs(job->part, job->reader,
@@ -169,7 +176,10 @@ static enum status read_codes(struct job *job, struct error *err)
                                    job->row_bytes};
         nibbles_reorder(rows, job->weight->order, job->buffers[0]);
     }
-    return read_groups(job, err);
+    TRY(read_groups(job, err));
+    if (job->weight->format == WEIGHT_FP8)
+        expose_nans(job);
+    return STATUS_OK;
 }
 
 /* A slice here starts at a whole word of rows and a whole group of columns. */

@@ -5,6 +5,7 @@
  */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -70,11 +71,17 @@ enum packing {
     PACKING_FP8,     /* bytes [N][K], scales [N / scale_rows][G] */
 };
 
+static inline bool packing_is_by_input(enum packing packing)
+{
+    return packing != PACKING_ROWS && packing != PACKING_FP8;
+}
+
 struct stored_codes {
     enum packing packing;
     uint32_t n_rows;                 /* N */
     uint32_t scale_rows, scale_cols; /* the block that shares a scale; those at the edges may be partial */
     struct tensor scales, zeros;     /* absent zeros have no path */
+    bool scales_divide;              /* otherwise they multiply */
 };
 
 enum weight_format {

@@ -1,10 +1,7 @@
 #include "cpu/coded.h"
 
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
-
-#include "compute/widen.h"
 
 /* Where a row's first group goes. Its words and its other groups follow PANEL apart. */
 static uint32_t *row_start(const struct weight *weight, const struct loaded_weight *loaded, uint32_t row)
@@ -15,29 +12,20 @@ static uint32_t *row_start(const struct weight *weight, const struct loaded_weig
     return panel_words(loaded, gate / STRIP) + (row < n_gates ? 0 : STRIP) + gate % STRIP;
 }
 
-static bool has_e4m3_nan(uint32_t word)
-{
-    return ((word & 0x7F7F7F7Fu) + 0x01010101u) & 0x80808080u;
-}
-
-/* The kernels would take e4m3's NaN for a number, so a row that has one gets it as a scale. */
 static void place_row(const struct weight *weight, const uint8_t *codes, const packed_group *groups,
                       uint32_t *out)
 {
     size_t n_bytes = packed_row_bytes(weight),
            group_words = DIV_UP(weight->group, word_codes(weight->format));
-    bool has_nan = false;
     for (size_t at = 0, i = 0; at < n_bytes; at += sizeof *out, i++) {
         uint32_t *word = out + (i + i / group_words + 1) * PANEL;
         if (at + sizeof *word <= n_bytes)
             memcpy(word, codes + at, sizeof *word);
         else
             memcpy(word, codes + at, n_bytes - at);
-        has_nan |= has_e4m3_nan(*word);
     }
     for (size_t g = 0, n_groups = packed_row_groups(weight); g < n_groups; g++)
-        out[g * (group_words + 1) * PANEL] =
-            has_nan && weight->format == WEIGHT_FP8 ? float_bits(NAN) : groups[g];
+        out[g * (group_words + 1) * PANEL] = groups[g];
 }
 
 enum status coded_load(const struct weight *weight, const struct loaded_weight *loaded, struct reader *reader,

@@ -251,7 +251,7 @@ static struct outputs first_outputs(const struct backend *backend, const struct 
 {
     bool is_head = op->kind == OP_HEAD;
     return (struct outputs){
-        .values = is_head ? backend->logits : backend->buffers[op->out],
+        .values = is_head ? backend->logits : backend->buffers[op->out] + op->first_output,
         .row_step = is_head ? backend->program->n_vocab : backend->program->widths[op->out],
         .n_columns = op->kind == OP_GATED ? STRIP : PANEL,
         .scale = op->kind == OP_PROJECT || is_head ? op->scale : 1,
@@ -272,4 +272,27 @@ void run_product(struct backend *backend, const struct op *op)
     uint32_t n_tiles = DIV_UP(job.n_rows, backend->kernels->tile_rows);
     team_run(backend->team, tile_task, &job, n_tiles);
     team_run(backend->team, panel_task, &job, DIV_UP(n_tiles, BLOCK_TILES) * job.matrix->n_panels);
+}
+
+/* The gate's kernel takes a strip of gates beside a strip of ups, as a panel's sums have them. */
+static void gate_task(void *argument, uint32_t row, uint32_t member)
+{
+    (void)member;
+    const struct product *job = argument;
+    const float *gates = buffer_row(job->backend, job->op->in, row), *ups = gates + job->n_outputs;
+    float *out = buffer_row(job->backend, job->op->out, row);
+    alignas(64) float sums[PANEL] = {0};
+    for (size_t i = 0; i < job->n_outputs; i += STRIP) {
+        size_t n_bytes = MIN(STRIP, job->n_outputs - i) * sizeof *out;
+        memcpy(sums, gates + i, n_bytes);
+        memcpy(sums + STRIP, ups + i, n_bytes);
+        job->backend->kernels->gate(sums, 1);
+        memcpy(out + i, sums, n_bytes);
+    }
+}
+
+void run_gate(struct backend *backend, const struct op *op)
+{
+    struct product job = {.backend = backend, .op = op, .n_outputs = backend->program->widths[op->out]};
+    team_run(backend->team, gate_task, &job, backend->step->n_rows);
 }

@@ -77,29 +77,48 @@ static enum weight_format format_of(const struct quantised *part)
     return part->name ? packing_format(part->codes.packing) : WEIGHT_PLAIN;
 }
 
-/* The parts of one product must share a format and an order. The smallest of their groups divides the others.
- */
-static enum status join_parts(struct builder *builder, const struct module *modules, struct weight *weight)
+static const struct quantised *quantised_of(const struct builder *builder, const struct tensor *tensor)
 {
-    const struct quantised *parts = &builder->quantised[weight->parts - builder->tensors];
-    weight->format = format_of(parts);
-    weight->group = parts->codes.scale_cols;
-    weight->order = parts->order;
-    for (uint32_t i = 1; i < weight->n_parts; i++) {
+    return &builder->quantised[tensor - builder->tensors];
+}
+
+/* The parts of one matrix must share a format and an order. */
+static bool can_join(const struct quantised *parts, uint32_t n_parts, uint32_t n_inputs)
+{
+    for (uint32_t i = 1; i < n_parts; i++) {
         const uint32_t *order = parts[i].order;
-        if (format_of(&parts[i]) != weight->format)
-            return fail(&builder->failure, STATUS_UNSUPPORTED,
-                        "%s%s is %s and %s is %s, but they run as one matrix", builder->prefix,
-                        modules[0].name, weight_format_name(weight->format), modules[i].name,
-                        weight_format_name(format_of(&parts[i])));
-        if (!order != !weight->order ||
-            (order && memcmp(order, weight->order, weight->n_cols * sizeof *order) != 0))
-            return fail(&builder->failure, STATUS_UNSUPPORTED,
-                        "%s%s and %s differ in g_idx, but they run as one matrix", builder->prefix,
-                        modules[0].name, modules[i].name);
-        weight->group = MIN(weight->group, parts[i].codes.scale_cols);
+        if (format_of(&parts[i]) != format_of(parts) || !order != !parts->order ||
+            (order && memcmp(order, parts->order, n_inputs * sizeof *order) != 0))
+            return false;
     }
-    return STATUS_OK;
+    return true;
+}
+
+/* Of the parts' groups, the smallest divides the others. */
+static void add_weight(struct builder *builder, struct weight weight)
+{
+    const struct quantised *parts = quantised_of(builder, weight.parts);
+    weight.format = format_of(parts);
+    weight.order = parts->order;
+    weight.group = parts->codes.scale_cols;
+    for (uint32_t i = 1; i < weight.n_parts; i++)
+        weight.group = MIN(weight.group, parts[i].codes.scale_cols);
+    builder->weights[builder->n_weights++] = weight;
+}
+
+static void add_apart(struct builder *builder, const struct module *modules, const struct tensor *parts,
+                      uint32_t n_inputs)
+{
+    for (; modules->name; modules++, parts++) {
+        if (modules->n_outputs % WORD_NIBBLES && !builder->failure.code)
+            error_set(
+                &builder->failure, STATUS_UNSUPPORTED,
+                "%s%s has %u outputs, and must have a multiple of 8 to be quantised unlike its neighbours",
+                builder->prefix, modules->name, modules->n_outputs);
+        add_weight(
+            builder,
+            (struct weight){.n_rows = modules->n_outputs, .n_cols = n_inputs, .n_parts = 1, .parts = parts});
+    }
 }
 
 const struct weight *builder_weight(struct builder *builder, enum role role, const struct module *modules,
@@ -117,16 +136,17 @@ const struct weight *builder_weight(struct builder *builder, enum role role, con
             take_tensor(builder, role, modules[n_parts].name, shape, tensor);
         n_outputs += modules[n_parts].n_outputs;
     }
-    struct weight *weight = &builder->weights[builder->n_weights++];
-    *weight = (struct weight){
-        .n_rows = role == ROLE_MATRIX ? n_outputs : 1,
-        .n_cols = role == ROLE_MATRIX ? n_inputs : n_outputs,
-        .n_parts = n_parts,
-        .parts = parts,
-    };
-    if (!builder->failure.code)
-        join_parts(builder, modules, weight);
-    return weight;
+    const struct weight *first = &builder->weights[builder->n_weights];
+    if (can_join(quantised_of(builder, parts), n_parts, n_inputs))
+        add_weight(builder, (struct weight){
+                                .n_rows = role == ROLE_MATRIX ? n_outputs : 1,
+                                .n_cols = role == ROLE_MATRIX ? n_inputs : n_outputs,
+                                .n_parts = n_parts,
+                                .parts = parts,
+                            });
+    else
+        add_apart(builder, modules, parts, n_inputs);
+    return first;
 }
 
 const struct weight *builder_parameter(struct builder *builder, struct parameter parameter)
@@ -169,7 +189,7 @@ void builder_deinterleave(struct builder *builder, const struct weight *weight, 
     if (weight->parts->codes && (runs[0] | runs[1] | runs[2]) % WORD_NIBBLES) {
         error_set(&builder->failure, STATUS_UNSUPPORTED,
                   "%s interleaves runs of %u, %u and %u outputs, which must be multiples of 8",
-                  builder->quantised[weight->parts - builder->tensors].name, runs[0], runs[1], runs[2]);
+                  quantised_of(builder, weight->parts)->name, runs[0], runs[1], runs[2]);
         return;
     }
     uint64_t output_values = weight->n_rows == 1 ? 1 : weight->n_cols;
@@ -234,7 +254,7 @@ static enum status settle_formats(struct builder *builder, struct error *err)
         if (!is_product && weight->format != WEIGHT_PLAIN)
             return fail(err, STATUS_UNSUPPORTED,
                         "%s: %s is quantised, and the %s op takes only plain weights", weight->parts->path,
-                        builder->quantised[weight->parts - builder->tensors].name, op_name(op->kind));
+                        quantised_of(builder, weight->parts)->name, op_name(op->kind));
         if (is_product && quantises)
             TRY(quantise_on_load(builder, op, weight, err));
     }

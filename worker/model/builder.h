@@ -51,7 +51,8 @@ enum status builder_init(struct builder *builder, struct checkpoint *checkpoint,
                          struct error *err);
 void builder_free(struct builder *builder);
 
-/* Only a matrix reads `n_inputs`. */
+/* Only a matrix reads `n_inputs`. Modules that differ in format or order cannot be one matrix: each then gets
+ * a weight of one part, and the others follow the one that is returned. */
 const struct weight *builder_weight(struct builder *builder, enum role role, const struct module *modules,
                                     uint32_t n_inputs);
 const struct weight *builder_parameter(struct builder *builder, struct parameter parameter);

@@ -121,7 +121,7 @@ static enum status open_files(struct checkpoint *checkpoint, struct error *err)
     if (is_absent(path))
         return fail(err, STATUS_INVALID,
                     "%s has neither " SINGLE_FILE " nor " INDEX_FILE
-                    "; weights in other formats are not read",
+                    "; weights under other names or in other formats are not read",
                     checkpoint->folder);
     struct json index;
     TRY(json_load(path, &index, err));

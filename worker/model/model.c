@@ -23,7 +23,7 @@ static enum status read_configs(struct open_model *open, uint32_t context, struc
     TRY(json_load(path, &root, err));
     enum status status = config_read(root, context, &open->config, err);
     if (!status)
-        status = scheme_read(json_member(root, "quantization_config"), &open->scheme, err);
+        status = scheme_read(root, &open->scheme, err);
     if (!status)
         status = generation_read(root, open->config.n_vocab, &open->model, err);
     json_free(root);

@@ -88,10 +88,23 @@ static enum status sort_inputs(const struct source *source, const struct stored_
     return STATUS_OK;
 }
 
-static enum status take_order(const struct source *source, const char *suffix, struct error *err)
+static const char *order_suffix(struct way way)
 {
+    return way.packing == PACKING_ROWS ? "weight_g_idx" : "g_idx";
+}
+
+/* A row of one group has no use for an order. */
+static bool lacks_order(const struct source *source, struct way way)
+{
+    return way.has_order && way_group(way, source->n_cols) < source->n_cols &&
+           !find(source, order_suffix(way));
+}
+
+static enum status take_order(const struct source *source, struct way way, struct error *err)
+{
+    const char *suffix = order_suffix(way);
     const struct stored_tensor *stored = find(source, suffix);
-    if (!stored)
+    if (!stored && !lacks_order(source, way))
         return STATUS_OK;
     TRY(take(source, suffix, "I32", source->n_cols, 0, &(struct tensor){0}, err));
     void *group_of = NULL;
@@ -120,7 +133,7 @@ static enum status take_zero_bias(const struct source *source, struct error *err
     return is_zero ? take_as_it_is(source, bias, NULL, &(struct tensor){0}, err) : status;
 }
 
-static enum status take_awq_or_gptq(const struct source *source, struct error *err)
+static enum status take_awq_or_gptq(const struct source *source, struct way way, struct error *err)
 {
     struct quantised *out = source->out;
     uint32_t n_rows = source->n_rows, n_cols = source->n_cols,
@@ -134,29 +147,36 @@ static enum status take_awq_or_gptq(const struct source *source, struct error *e
     if (out->codes.packing == PACKING_AWQ)
         return STATUS_OK;
     TRY(take_zero_bias(source, err));
-    return take_order(source, "g_idx", err);
+    return take_order(source, way, err);
 }
 
-static enum status take_rows(const struct source *source, bool has_zeros, struct error *err)
+static enum status take_rows(const struct source *source, struct way way, struct error *err)
 {
     struct quantised *out = source->out;
     uint32_t n_rows = source->n_rows, n_groups = DIV_UP(source->n_cols, out->codes.scale_cols);
     TRY(take(source, "weight_packed", "I32", n_rows, source->n_cols / WORD_NIBBLES, &out->tensor, err));
     TRY(take(source, "weight_scale", NULL, n_rows, n_groups, &out->codes.scales, err));
-    if (has_zeros)
+    if (way.has_zeros)
         TRY(take(source, "weight_zero_point", "I32", DIV_UP(n_rows, WORD_NIBBLES), n_groups,
                  &out->codes.zeros, err));
     const struct stored_tensor *shape = find(source, "weight_shape"); /* it repeats the config */
     if (shape)
         TRY(take(source, "weight_shape", shape->type, 2, 0, &(struct tensor){0}, err));
-    return take_order(source, "weight_g_idx", err);
+    return take_order(source, way, err);
+}
+
+static const char *scales_suffix(const struct source *source, struct way way)
+{
+    if (way.packing == PACKING_FP8 && (way.scales_divide || find(source, "weight_scale_inv")))
+        return "weight_scale_inv";
+    return packing_is_by_input(way.packing) ? "scales" : "weight_scale";
 }
 
 /* A stored scale of the inputs is not needed: where they are rounded at all, each row gets its own. */
 static enum status take_fp8(const struct source *source, struct way way, struct error *err)
 {
     struct stored_codes *codes = &source->out->codes;
-    const char *suffix = find(source, "weight_scale_inv") ? "weight_scale_inv" : "weight_scale";
+    const char *suffix = scales_suffix(source, way);
     const struct stored_tensor *scales = find(source, suffix), *input_scale = find(source, "input_scale");
     if (!input_scale)
         input_scale = find(source, "activation_scale");
@@ -184,14 +204,18 @@ static const struct stored_tensor *find_codes(const struct source *source, enum 
     return weight && !weight->is_float ? weight : NULL;
 }
 
-/* Only compressed-tensors has several ways, and its scales and zeros tell them apart. */
+/* A scheme's ways are told apart by a module's scales, zeros and order. */
 static bool fits(const struct source *source, struct way way)
 {
-    const struct stored_tensor *scales = find(source, "weight_scale");
+    const struct stored_tensor *scales = find(source, scales_suffix(source, way));
+    uint32_t n_groups = DIV_UP(source->n_cols, way_group(way, source->n_cols));
+    if (!scales || lacks_order(source, way))
+        return false;
+    if (packing_is_by_input(way.packing))
+        return scales->shape[0] == n_groups;
     uint32_t n_down =
         way.packing == PACKING_FP8 && way.group ? DIV_UP(source->n_rows, SCHEME_FP8_BLOCK) : source->n_rows;
-    return scales && scales->shape[0] == n_down &&
-           scales->shape[1] == DIV_UP(source->n_cols, way_group(way, source->n_cols)) &&
+    return scales->shape[0] == n_down && scales->shape[1] == n_groups &&
            way.has_zeros == (find(source, "weight_zero_point") != NULL);
 }
 
@@ -236,13 +260,18 @@ enum status quantised_take(struct checkpoint *checkpoint, const struct scheme *s
 
     out->name = codes->name;
     out->codes = (struct stored_codes){
-        .packing = way->packing, .n_rows = n_rows, .scale_rows = 1, .scale_cols = way_group(*way, n_cols)};
+        .packing = way->packing,
+        .n_rows = n_rows,
+        .scale_rows = 1,
+        .scale_cols = way_group(*way, n_cols),
+        .scales_divide = way->scales_divide,
+    };
     if (way->packing == PACKING_FP8)
         TRY(take_fp8(&source, *way, err));
     else if (way->packing == PACKING_ROWS)
-        TRY(take_rows(&source, way->has_zeros, err));
+        TRY(take_rows(&source, *way, err));
     else
-        TRY(take_awq_or_gptq(&source, err));
+        TRY(take_awq_or_gptq(&source, *way, err));
     out->tensor.n_values = (uint64_t)n_rows * n_cols;
     out->tensor.codes = &out->codes;
     return STATUS_OK;

@@ -65,44 +65,101 @@ static enum status read_block(struct json value, struct way *way, struct error *
     return STATUS_OK;
 }
 
-/* The libraries and their versions name the layout under different keys. */
-static enum status expect_layout(struct json root, const char *layout, struct error *err)
+/* ---- awq, gptq and fp8: one way, and exceptions to it under `dynamic` ---- */
+
+struct settings {
+    struct json usual, exception; /* the second may be unset */
+};
+
+static struct json setting(const struct settings *settings, const char *key)
 {
-    TRY(expect_word(json_member(root, "checkpoint_format"), layout, err));
-    return expect_word(json_member(root, "format"), layout, err);
+    struct json value = json_member(settings->exception, key);
+    return json_is_set(value) ? value : json_member(settings->usual, key);
 }
 
-static enum status read_awq(struct json root, struct way *way, struct error *err)
+/* The libraries and their versions name the layout under different keys. */
+static enum status expect_layout(const struct settings *settings, const char *layout, struct error *err)
+{
+    TRY(expect_word(setting(settings, "checkpoint_format"), layout, err));
+    return expect_word(setting(settings, "format"), layout, err);
+}
+
+/* A symmetric checkpoint stores its zeros too, so zero_point does not matter. */
+static enum status read_awq(const struct settings *settings, struct way *way, struct error *err)
 {
     *way = (struct way){.packing = PACKING_AWQ, .has_zeros = true};
-    TRY(expect_bits(json_member(root, "bits"), 4, err));
-    TRY(expect_word(json_member(root, "version"), "gemm", err));
-    TRY(expect_layout(root, "gemm", err));
-    TRY(expect_flag(json_member(root, "zero_point"), true, err));
-    if (is_word(json_member(root, "backend"), "llm-awq"))
-        return refuse(json_member(root, "backend"), "autoawq's layout", err);
-    return read_group(json_member(root, "group_size"), way, err);
+    TRY(expect_bits(setting(settings, "bits"), 4, err));
+    TRY(expect_word(setting(settings, "version"), "gemm", err));
+    TRY(expect_layout(settings, "gemm", err));
+    if (is_word(setting(settings, "backend"), "llm-awq"))
+        return refuse(setting(settings, "backend"), "autoawq's layout", err);
+    return read_group(setting(settings, "group_size"), way, err);
 }
 
-static enum status read_gptq(struct json root, struct way *way, struct error *err)
+static enum status read_gptq(const struct settings *settings, struct way *way, struct error *err)
 {
-    struct json layout = json_member(root, "checkpoint_format");
-    bool is_v2 = is_word(json_is_set(layout) ? layout : json_member(root, "format"), "gptq_v2");
+    struct json layout = setting(settings, "checkpoint_format");
+    bool is_v2 = is_word(json_is_set(layout) ? layout : setting(settings, "format"), "gptq_v2");
+    bool is_static = false;
     *way = (struct way){.packing = is_v2 ? PACKING_GPTQ_V2 : PACKING_GPTQ, .has_zeros = true};
-    TRY(expect_bits(json_member(root, "bits"), 4, err));
-    TRY(expect_layout(root, is_v2 ? "gptq_v2" : "gptq", err));
-    TRY(expect_flag(json_member(root, "is_marlin_format"), false, err));
-    TRY(expect_nothing(json_member(root, "rotation"), err));
-    TRY(expect_nothing(json_member(root, "adapter"), err));
-    return read_group(json_member(root, "group_size"), way, err);
+    TRY(expect_bits(setting(settings, "bits"), 4, err));
+    TRY(expect_layout(settings, is_v2 ? "gptq_v2" : "gptq", err));
+    TRY(expect_flag(setting(settings, "is_marlin_format"), false, err));
+    TRY(JSON_OPTIONAL(json_boolean, setting(settings, "desc_act"), &way->has_order, err));
+    TRY(JSON_OPTIONAL(json_boolean, setting(settings, "static_groups"), &is_static, err));
+    way->has_order &= !is_static;
+    return read_group(setting(settings, "group_size"), way, err);
 }
 
-static enum status read_fp8(struct json root, struct way *way, struct error *err)
+/* Only GPTQModel states its semantics, and only its weight_scale_inv really is an inverse. */
+static enum status read_fp8(const struct settings *settings, struct way *way, struct error *err)
 {
-    *way = (struct way){.packing = PACKING_FP8};
-    TRY(expect_word(json_member(root, "fmt"), "e4m3", err));
-    TRY(expect_nothing(json_member(root, "kv_cache_scheme"), err));
-    return JSON_OPTIONAL(read_block, json_member(root, "weight_block_size"), way, err);
+    struct json semantics = setting(settings, "weight_scale_semantics");
+    *way = (struct way){.packing = PACKING_FP8, .scales_divide = json_is_set(semantics)};
+    TRY(expect_word(semantics, "inverse", err));
+    TRY(expect_word(setting(settings, "fmt"), "e4m3", err));
+    return JSON_OPTIONAL(read_block, setting(settings, "weight_block_size"), way, err);
+}
+
+typedef enum status way_reader(const struct settings *settings, struct way *way, struct error *err);
+
+/* Ways differ only in group and order, so SCHEME_MAX_WAYS holds all that there can be. */
+static enum status add_way(const struct settings *settings, way_reader *read, struct scheme *scheme,
+                           struct error *err)
+{
+    static const char *const unsupported[] = {"rotation", "adapter", "activation", "kv_cache_scheme"};
+    for (size_t i = 0; i < COUNT_OF(unsupported); i++)
+        TRY(expect_nothing(setting(settings, unsupported[i]), err));
+    struct way way;
+    TRY(read(settings, &way, err));
+    for (const struct way *known = scheme->ways; known < scheme->ways + scheme->n_ways; known++) {
+        if (way.packing != known->packing || way.scales_divide != known->scales_divide)
+            return json_fail(err, STATUS_UNSUPPORTED, settings->exception,
+                             "changes what the tensors mean, and only their groups may differ");
+        if (way.group == known->group && way.has_order == known->has_order)
+            return STATUS_OK;
+    }
+    scheme->ways[scheme->n_ways++] = way;
+    return STATUS_OK;
+}
+
+/* An exception's key is a pattern of modules. Those that start with "-:" are left plain. */
+static enum status read_ways(struct json root, way_reader *read, struct scheme *scheme, struct error *err)
+{
+    struct json exceptions = json_member(root, "dynamic");
+    TRY(add_way(&(struct settings){.usual = root}, read, scheme, err));
+    TRY(JSON_OPTIONAL(json_expect, exceptions, JSON_OBJECT, err));
+    for (struct json_walk walk = {0}; json_next(exceptions, &walk);)
+        if (strncmp(walk.key, "-:", 2) != 0)
+            TRY(add_way(&(struct settings){root, walk.value}, read, scheme, err));
+    return STATUS_OK;
+}
+
+/* ---- compressed-tensors: a way for each of its config_groups ---- */
+
+static bool is_reordered(struct json actorder)
+{
+    return is_word(actorder, "group") || is_word(actorder, "dynamic") || !strcmp(json_text(actorder), "true");
 }
 
 static enum status read_int_weights(struct json group, struct way *way, struct error *err)
@@ -115,7 +172,9 @@ static enum status read_int_weights(struct json group, struct way *way, struct e
     TRY(expect_word(json_member(group, "format"), "pack-quantized", err));
     TRY(expect_nothing(json_member(group, "input_activations"), err));
     TRY(JSON_OPTIONAL(json_boolean, json_member(weights, "symmetric"), &is_symmetric, err));
-    *way = (struct way){.packing = PACKING_ROWS, .has_zeros = !is_symmetric};
+    *way = (struct way){.packing = PACKING_ROWS,
+                        .has_zeros = !is_symmetric,
+                        .has_order = is_reordered(json_member(weights, "actorder"))};
     if (is_word(strategy, "channel"))
         return STATUS_OK;
     if (json_is_set(strategy) && !is_word(strategy, "group"))
@@ -164,22 +223,25 @@ static enum status read_compressed_tensors(struct json root, struct scheme *sche
     return STATUS_OK;
 }
 
-enum status scheme_read(struct json quantization_config, struct scheme *scheme, struct error *err)
+enum status scheme_read(struct json config, struct scheme *scheme, struct error *err)
 {
     *scheme = (struct scheme){0};
-    if (!json_is_set(quantization_config))
+    struct json root = json_member(config, "quantization_config");
+    struct json older = json_member(config, "compression_config"); /* compressed-tensors' first name for it */
+    if (!json_is_set(root) && json_is_set(json_member(older, "config_groups")))
+        return read_compressed_tensors(older, scheme, err);
+    if (!json_is_set(root))
         return STATUS_OK;
-    struct json method = json_member(quantization_config, "quant_method");
-    TRY(json_expect(quantization_config, JSON_OBJECT, err));
+    struct json method = json_member(root, "quant_method");
+    TRY(json_expect(root, JSON_OBJECT, err));
     TRY(json_expect(method, JSON_STRING, err));
     if (is_word(method, "compressed-tensors"))
-        return read_compressed_tensors(quantization_config, scheme, err);
-    scheme->n_ways = 1;
+        return read_compressed_tensors(root, scheme, err);
     if (is_word(method, "awq"))
-        return read_awq(quantization_config, scheme->ways, err);
+        return read_ways(root, read_awq, scheme, err);
     if (is_word(method, "gptq"))
-        return read_gptq(quantization_config, scheme->ways, err);
+        return read_ways(root, read_gptq, scheme, err);
     if (is_word(method, "fp8"))
-        return read_fp8(quantization_config, scheme->ways, err);
+        return read_ways(root, read_fp8, scheme, err);
     return refuse(method, "awq, gptq, compressed-tensors or fp8", err);
 }

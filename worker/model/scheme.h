@@ -14,6 +14,8 @@ struct way {
     enum packing packing;
     uint32_t group; /* 32, 64, 128, or 0 for a whole row */
     bool has_zeros;
+    bool has_order;     /* a tensor must say which group each input is in */
+    bool scales_divide; /* otherwise they multiply */
 };
 
 struct scheme {
@@ -21,7 +23,7 @@ struct scheme {
     struct way ways[SCHEME_MAX_WAYS];
 };
 
-enum status scheme_read(struct json quantization_config, struct scheme *scheme, struct error *err);
+enum status scheme_read(struct json config, struct scheme *scheme, struct error *err);
 
 static inline enum weight_format packing_format(enum packing packing)
 {

@@ -23,13 +23,36 @@ static const struct weight *norm(const struct stack *stack, const char *name, ui
     return builder_weight(stack->builder, ROLE_NORM, ONE_MODULE(name, width), 0);
 }
 
+/* Does what `op` would, with a LINEAR for each module. Their matrices follow one another from op.matrix. */
+static void add_each_product(const struct stack *stack, struct op op, const struct module *modules,
+                             bool has_bias)
+{
+    struct op linear = op;
+    linear.kind = OP_LINEAR;
+    linear.out = op.kind == OP_GATED ? BUFFER_UNGATED : op.out;
+    for (; modules->name; modules++, linear.matrix++) {
+        const struct module *own = ONE_MODULE(modules->name, modules->n_outputs);
+        linear.bias = has_bias ? builder_weight(stack->builder, ROLE_BIAS, own, 0) : NULL;
+        builder_op(stack->builder, linear);
+        linear.first_output += modules->n_outputs;
+    }
+    if (op.kind == OP_GATED) {
+        stack->program->widths[BUFFER_UNGATED] = linear.first_output;
+        builder_op(stack->builder, (struct op){.kind = OP_GATE, .in = BUFFER_UNGATED, .out = op.out});
+    }
+}
+
 /* Adds `op` with the matrix of `modules`, and their bias if they have one. */
 static struct op add_product(const struct stack *stack, struct op op, const struct module *modules,
                              bool has_bias)
 {
     op.matrix = builder_weight(stack->builder, ROLE_MATRIX, modules, stack->program->widths[op.in]);
-    op.bias = has_bias ? builder_weight(stack->builder, ROLE_BIAS, modules, 0) : NULL;
     op.scale = op.kind == OP_PROJECT ? stack->config->residual_scale : 1;
+    if (modules[op.matrix->n_parts].name) {
+        add_each_product(stack, op, modules, has_bias);
+        return op;
+    }
+    op.bias = has_bias ? builder_weight(stack->builder, ROLE_BIAS, modules, 0) : NULL;
     builder_op(stack->builder, op);
     return op;
 }

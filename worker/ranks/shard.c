@@ -87,6 +87,8 @@ static struct program size_share(const struct program *whole, uint32_t rank, uin
     own.share = (struct share){rank, n_ranks, rank * tokens_each(whole, n_ranks), whole->recurrence.n_groups};
     uint32_t unit = ffn_unit(whole);
     own.widths[BUFFER_FFN] = ROUND_UP(DIV_UP(whole->widths[BUFFER_FFN], n_ranks), unit);
+    if (own.widths[BUFFER_UNGATED])
+        own.widths[BUFFER_UNGATED] = 2 * own.widths[BUFFER_FFN];
     if (own.n_kv_layers) {
         own.n_heads /= n_ranks;
         own.n_kv_heads = DIV_UP(own.n_kv_heads, n_ranks);
@@ -155,6 +157,15 @@ static struct runs gated_runs(const struct sharder *sharder)
 {
     uint32_t n_cols = sharder->whole->widths[BUFFER_FFN], count = sharder->own->widths[BUFFER_FFN];
     return (struct runs){{padded_run(sharder, 0, n_cols, count), padded_run(sharder, n_cols, n_cols, count)}};
+}
+
+/* Of a LINEAR that makes only Q, K or V, or only the gates or the ups. */
+static struct runs part_runs(const struct sharder *sharder, const struct op *op)
+{
+    uint32_t n_outputs = op->matrix->n_rows, head_dim = sharder->whole->head_dim;
+    if (op->out == BUFFER_QKV)
+        return (struct runs){{even_run(sharder, 0, n_outputs / head_dim, head_dim)}};
+    return (struct runs){{padded_run(sharder, 0, n_outputs, sharder->own->widths[BUFFER_FFN])}};
 }
 
 /* ---- Ops ---- */
@@ -238,6 +249,8 @@ static void cut_op(struct sharder *sharder, const struct op *op)
         runs = convolved_runs(sharder, 0);
     } else if (op->kind == OP_GATED) {
         runs = gated_runs(sharder);
+    } else if (n_outputs < whole->widths[op->out]) {
+        runs = part_runs(sharder, op);
     } else {
         runs = op->out == BUFFER_QKV ? qkv_runs(sharder) : inner_runs(sharder);
     }
@@ -252,9 +265,14 @@ static void shard_op(struct sharder *sharder, const struct op *op)
         emit_joining(sharder, *op);
         return;
     }
-    if (op->kind != OP_ATTEND)
+    if (op->kind != OP_ATTEND && op->kind != OP_GATE)
         cut_op(sharder, op);
-    emit(sharder, *op);
+    struct op own = *op;
+    if (op->first_output) { /* it carries on from the op before */
+        const struct op *before = &sharder->shard->ops[sharder->own->n_ops - 1];
+        own.first_output = before->first_output + before->matrix->n_rows;
+    }
+    emit(sharder, own);
     if (op->kind == OP_EMBED)
         emit_sum(sharder, BUFFER_RESIDUAL);
 }

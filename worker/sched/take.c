@@ -14,7 +14,8 @@ static void fail_request(struct sched *sched, struct request *request, enum pick
                   position);
     else
         error_set(&request->error, STATUS_NUMERIC,
-                  "the logits for position %u are not finite; if the worker runs in f16, try --dtype bf16",
+                  "the logits for position %u are not finite; if the worker runs in f16, try --dtype bf16, "
+                  "and if its KV is int8, --kv-dtype auto",
                   position);
     sched_finish_all(sched, request, FINISH_FAILED);
 }
