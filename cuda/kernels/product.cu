@@ -1,7 +1,7 @@
 /* product.cu - up to eight rows times a matrix, at the speed that the matrix can be read.
  *
- * A block owns 16 rows of the matrix, which are the A operand of a tensor-core
- * product whose 8 columns are the tokens. Its 16 warps split k. A dot product
+ * A block owns tiles of 16 rows of the matrix, each the A operand of a tensor-core
+ * product whose 8 columns are the tokens. Its warps split k. A dot product
  * allows any order of k, so each lane loads 16 contiguous bytes of the row-major
  * matrix, the same copy that cuBLAS prefills from. The norm, bias, gate and
  * residual ride along, and the first loads go out before the wait.
@@ -12,6 +12,7 @@
 namespace
 {
 
+constexpr uint32_t THREADS_PER_SM = 1024;
 constexpr uint32_t WARM_BYTES = 64 << 10; /* the most that a block fetches ahead */
 
 /* A block's warps, its tiles of 16 rows, and the loads that it keeps in flight for each row. More in flight
@@ -174,7 +175,7 @@ __device__ __forceinline__ void store_output(const product_args &a, const Rows &
 }
 
 template <class T, class F, class S, bool NORMS>
-__global__ void __launch_bounds__(S::THREADS, 1024 / S::THREADS) product(product_args a, Rows rows)
+__global__ void __launch_bounds__(S::THREADS, THREADS_PER_SM / S::THREADS) product(product_args a, Rows rows)
 {
     __shared__ float sums[S::WARPS][NORMS ? 2 : PRODUCT_MAX_ROWS][S::ROWS + 4];
     __shared__ Share shares[S::WARPS];
@@ -236,11 +237,20 @@ void launch_shaped(const launch *on, const product_args &a)
                   rows);
 }
 
+/* Usual takes 2,048 bytes of a row at once, and unpacks them even past its end. int4 never gains by it. */
+template <class F>
+bool suits_usual(uint32_t k)
+{
+    uint32_t row_bytes = k / F::COLUMNS * 16;
+    return F::COLUMNS != 32 && row_bytes > 2048 && (!F::HAS_GROUPS || row_bytes % 2048 == 0);
+}
+
 template <class T, class F>
 void launch_in_format(const launch *on, const product_args &a)
 {
-    uint32_t n_rounds = DIV_UP(a.matrix.n_rows, 2 * PRODUCT_TILE_ROWS * on->n_multiprocessors); /* of Usual */
-    if (n_rounds == 1 || (a.matrix.k / F::COLUMNS * 16 > 2048 && a.n_rows <= 4))
+    uint32_t n_at_once = THREADS_PER_SM / Usual<F>::THREADS * on->n_multiprocessors;
+    uint32_t n_rounds = DIV_UP(a.matrix.n_rows, n_at_once * Usual<F>::ROWS);
+    if (n_rounds == 1 || (suits_usual<F>(a.matrix.k) && a.n_rows <= 4))
         launch_shaped<T, F, Usual<F>>(on, a);
     else if constexpr (F::COLUMNS != 32)
         launch_shaped<T, F, Light>(on, a);
