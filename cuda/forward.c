@@ -112,7 +112,7 @@ static enum status run_op(struct backend *backend, const struct lane *lane, cons
         recur_convolve(backend, op, plan);
     } else if (op->kind == OP_SCAN) {
         TRY(recur_scan(backend, op, plan, err));
-    } else if (op->kind == OP_GATE) {
+    } else if (op->kind == OP_ACTIVATE) {
         launch_gate(&backend->on, backend->work.buffers[op->in], NULL, plan->size.n_rows,
                     backend->program->widths[op->out], backend->work.buffers[op->out]);
     } else if (op->kind == OP_SUM || op->kind == OP_GATHER || op->kind == OP_NORM) {

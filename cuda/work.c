@@ -28,7 +28,9 @@ static void place_products(struct work *work, struct carver *carver, const struc
     CARVE(carver, work->shrunk_scales, n_rows * DIV_UP(n_shrunk, 128));
     work->unpacked = carve(carver, n_unpacked * width);
     CARVE(carver, work->sums, work->n_sums);
-    work->ungated = carve(carver, n_rows * 2 * program->widths[BUFFER_FFN] * width);
+    work->ungated = program->widths[BUFFER_UNGATED]
+                        ? work->buffers[BUFFER_UNGATED]
+                        : carve(carver, n_rows * 2 * program->widths[BUFFER_FFN] * width);
     work->gemm_workspace = carve(carver, GEMM_WORKSPACE_BYTES);
 
     const struct recurrence *r = &program->recurrence;

@@ -225,7 +225,8 @@ def pack_rows(m):
 def pack_fp8(m):
     codes = (np.searchsorted(E4M3, np.abs(m.codes)) + 128 * (m.codes < 0)).astype("u1")
     if m.way.library == "gptqmodel":
-        return {"weight": codes, "weight_scale_inv": np.asarray(1 / m.scales.squeeze())}
+        scales = m.scales if m.way.fp8 == "block" else m.scales.squeeze()
+        return {"weight": codes, "weight_scale_inv": np.asarray(1 / scales)}
     if m.way.fp8 == "tensor":
         return {"weight": codes, "weight_scale": m.scales[0], "input_scale": m.scales[0]}
     return {

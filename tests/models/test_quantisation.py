@@ -152,6 +152,20 @@ def test_compressed_tensors_is_found_under_its_older_key(start_worker, tmp_path)
     check(worker, "packed-compressed-mixed", "f32", ["alone"])
 
 
+def test_an_unused_g_idx_is_ignored_beside_a_way_that_needs_one(start_worker, tmp_path):
+    name = "compressed-128-symmetric-head"
+    config, tensors = packings.packed_case(name)
+    reordered = packings.weight_arguments(packings.compressed(group=128, symmetric=True, reorders=True))
+    config["quantization_config"]["config_groups"]["last"] = {"weights": reordered}
+    tensors[f"{K}.weight_g_idx"] = np.full(256, -1, "i4")
+    check(
+        start_worker(packings.write(tmp_path, config, tensors), "--dtype", "f32"),
+        f"packed-{name}",
+        "f32",
+        ["alone"],
+    )
+
+
 def test_a_packed_head_beside_its_embedding_is_not_tied(start_worker, tmp_path):
     name = "compressed-128-symmetric-head"
     config, tensors = packings.packed_case(name)
@@ -286,6 +300,7 @@ BAD_TENSORS = [
     ),
     ("gptq-128-desc-act", remove(f"{K}.g_idx"), f"lacks the tensor {K}.g_idx"),
     ("compressed-64-g-idx", remove(f"{K}.weight_g_idx"), f"lacks the tensor {K}.weight_g_idx"),
+    ("compressed-64-g-idx", change(f"{K}.weight_g_idx", lambda x: x * 0 - 1), "puts input 0 in group -1"),
     ("compressed-128-symmetric-head", pack_embedding, "model.embed_tokens.weight_packed is quantised"),
     ("compressed-mixed", remove(f"{K}.weight_zero_point"), f"{K}.weight_zero_point"),
     (
@@ -309,10 +324,17 @@ def test_inconsistent_tensors_are_refused_by_name(tmp_path, name, spoil, words):
     assert words in refusal(packings.write(tmp_path, config, tensors))
 
 
-def test_modules_that_run_apart_need_widths_of_whole_words(tmp_path, monkeypatch):
-    case = {"ways": {"gate_proj": packings.compressed(fp8="channel")}, "config": {"intermediate_size": 100}}
+@pytest.mark.parametrize(
+    ("module", "config", "n_ranks", "words"),
+    [
+        ("gate_proj", {"intermediate_size": 100}, 1, "gate_proj has 100 outputs"),
+        ("q_proj", {"head_dim": 20}, 2, "2 ranks leave each 20 outputs"),
+    ],
+)
+def test_modules_that_run_apart_need_multiples_of_8(tmp_path, monkeypatch, module, config, n_ranks, words):
+    case = {"ways": {module: packings.compressed(fp8="channel")}, "config": config}
     monkeypatch.setitem(packings.CASES, "odd", case)
-    assert "gate_proj has 100 outputs" in refusal(packings.write(tmp_path, *packings.packed_case("odd")))
+    assert words in refusal(packings.write(tmp_path, *packings.packed_case("odd")), "--ranks", n_ranks)
 
 
 def test_quantize_refuses_what_it_cannot_do(tmp_path):

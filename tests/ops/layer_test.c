@@ -69,7 +69,7 @@ static void draft_ffn(struct draft *draft, const struct shape *s)
 {
     if (s->extras & APART) {
         draft_apart(draft, BUFFER_UNGATED, (uint32_t[]){s->ffn, s->ffn, 0});
-        draft_op(draft, (struct op){.kind = OP_GATE, .in = BUFFER_UNGATED, .out = BUFFER_FFN});
+        draft_op(draft, (struct op){.kind = OP_ACTIVATE, .in = BUFFER_UNGATED, .out = BUFFER_FFN});
     } else {
         draft_op(draft, draft_product(draft, OP_GATED, BUFFER_RESIDUAL, BUFFER_FFN, 2 * s->ffn));
     }

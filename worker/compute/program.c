@@ -77,7 +77,7 @@ const char *op_name(enum op_kind kind)
     static const char *const names[] = {
         [OP_EMBED] = "embed",     [OP_LINEAR] = "linear", [OP_ATTEND] = "attend", [OP_GATED] = "gated",
         [OP_PROJECT] = "project", [OP_CONV] = "conv",     [OP_SCAN] = "scan",     [OP_HEAD] = "head",
-        [OP_SUM] = "sum",         [OP_GATHER] = "gather", [OP_NORM] = "norm",     [OP_GATE] = "gate",
+        [OP_SUM] = "sum",         [OP_GATHER] = "gather", [OP_NORM] = "norm",     [OP_ACTIVATE] = "activate",
     };
     return names[kind];
 }

@@ -21,7 +21,7 @@ enum buffer {
     BUFFER_QKV,      /* all query heads, then the key heads, then the value heads */
     BUFFER_ATTENDED, /* n_heads * head_dim */
     BUFFER_FFN,
-    BUFFER_UNGATED,   /* all gates, then all ups; only where OP_GATE needs it */
+    BUFFER_UNGATED,   /* all gates, then all ups; only where OP_ACTIVATE needs it */
     BUFFER_INNER,     /* a Mamba mixer's input projection: struct recurrence says what lies where */
     BUFFER_CONVOLVED, /* x; in Mamba-2 followed by B and C, each [n_groups][n_state] */
     BUFFER_SELECTION, /* Mamba-1's [dt_rank], B and C */
@@ -43,7 +43,7 @@ enum op_kind {
     OP_CONV, /* out[t][c] = bias[c] + sum over j of taps[c][j] * in[t - (conv_width - 1) + j][c]; then SiLU */
     OP_SCAN, /* the selective scan of struct recurrence, from BUFFER_CONVOLVED to BUFFER_SCANNED */
     OP_HEAD, /* logits = matrix x * scale, for picked rows only; the last op */
-    OP_GATE, /* out = silu(gate) * up, after a LINEAR for each where they cannot be one matrix */
+    OP_ACTIVATE, /* out = silu(gate) * up, after a LINEAR for each where they cannot be one matrix */
 
     /* Only in a rank's share of a program. */
     OP_SUM,    /* out = the sum of every rank's `out` */

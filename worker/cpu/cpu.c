@@ -236,8 +236,8 @@ static enum status run_op(struct backend *backend, const struct op *op, struct e
         run_conv(backend, op);
     else if (op->kind == OP_SCAN)
         run_scan(backend, op);
-    else if (op->kind == OP_GATE)
-        run_gate(backend, op);
+    else if (op->kind == OP_ACTIVATE)
+        run_activate(backend, op);
     else
         run_product(backend, op);
     return op->kind == OP_HEAD && backend->program->share.n_ranks ? run_gather(backend, op, err) : STATUS_OK;

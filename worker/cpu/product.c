@@ -275,7 +275,7 @@ void run_product(struct backend *backend, const struct op *op)
 }
 
 /* The gate's kernel takes a strip of gates beside a strip of ups, as a panel's sums have them. */
-static void gate_task(void *argument, uint32_t row, uint32_t member)
+static void activate_task(void *argument, uint32_t row, uint32_t member)
 {
     (void)member;
     const struct product *job = argument;
@@ -291,8 +291,8 @@ static void gate_task(void *argument, uint32_t row, uint32_t member)
     }
 }
 
-void run_gate(struct backend *backend, const struct op *op)
+void run_activate(struct backend *backend, const struct op *op)
 {
     struct product job = {.backend = backend, .op = op, .n_outputs = backend->program->widths[op->out]};
-    team_run(backend->team, gate_task, &job, backend->step->n_rows);
+    team_run(backend->team, activate_task, &job, backend->step->n_rows);
 }

@@ -80,7 +80,7 @@ float inverse_rms(const float *x, uint32_t n, float epsilon);
 
 void run_embed(struct backend *backend, const struct op *op);
 void run_product(struct backend *backend, const struct op *op); /* LINEAR, GATED, PROJECT and HEAD */
-void run_gate(struct backend *backend, const struct op *op);
+void run_activate(struct backend *backend, const struct op *op);
 void run_turns(struct backend *backend); /* before a step's first ATTEND */
 void run_attend(struct backend *backend, const struct op *op);
 void run_conv(struct backend *backend, const struct op *op);

@@ -113,7 +113,8 @@ static void add_apart(struct builder *builder, const struct module *modules, con
         if (modules->n_outputs % WORD_NIBBLES && !builder->failure.code)
             error_set(
                 &builder->failure, STATUS_UNSUPPORTED,
-                "%s%s has %u outputs, and must have a multiple of 8 to be quantised unlike its neighbours",
+                "%s%s has %u outputs, and needs a multiple of 8 because it and its neighbours differ in type "
+                "or g_idx",
                 builder->prefix, modules->name, modules->n_outputs);
         add_weight(
             builder,
@@ -243,7 +244,7 @@ static enum status settle_formats(struct builder *builder, struct error *err)
 {
     if (builder->quantize != WEIGHT_PLAIN && builder->scheme.n_ways)
         return fail(err, STATUS_INVALID,
-                    "--quantize %s is for plain weights, and config.json has a quantization_config",
+                    "--quantize %s is for plain weights, and this checkpoint is already quantised",
                     weight_format_name(builder->quantize));
     bool quantises = builder->quantize != WEIGHT_PLAIN || (!builder->checkpoint && builder->scheme.n_ways);
     for (const struct op *op = builder->ops; op < builder->ops + builder->n_ops; op++) {

@@ -62,7 +62,7 @@ static enum status read_whole(const struct stored_tensor *stored, void **values,
 
 /* A counting sort, where every group's place is known beforehand. `n_placed` starts zeroed. */
 static enum status sort_inputs(const struct source *source, const struct stored_tensor *stored,
-                               const int32_t *group_of, uint32_t *n_placed, struct error *err)
+                               const int32_t *group_of, bool is_needed, uint32_t *n_placed, struct error *err)
 {
     uint32_t n_cols = source->n_cols, size = source->out->codes.scale_cols;
     bool is_sorted = true, is_unset = true; /* compressed-tensors fills an unused one with -1 */
@@ -70,7 +70,7 @@ static enum status sort_inputs(const struct source *source, const struct stored_
         is_sorted &= group_of[k] == (int32_t)(k / size);
         is_unset &= group_of[k] == -1;
     }
-    if (is_sorted || is_unset)
+    if (is_sorted || (is_unset && !is_needed))
         return STATUS_OK;
     uint32_t *order = source->out->order = malloc(n_cols * sizeof *order);
     if (!order)
@@ -88,23 +88,13 @@ static enum status sort_inputs(const struct source *source, const struct stored_
     return STATUS_OK;
 }
 
-static const char *order_suffix(struct way way)
-{
-    return way.packing == PACKING_ROWS ? "weight_g_idx" : "g_idx";
-}
-
-/* A row of one group has no use for an order. */
-static bool lacks_order(const struct source *source, struct way way)
-{
-    return way.has_order && way_group(way, source->n_cols) < source->n_cols &&
-           !find(source, order_suffix(way));
-}
-
+/* Every way takes an order that is there, and has_order demands one. A row of one group has no use for it. */
 static enum status take_order(const struct source *source, struct way way, struct error *err)
 {
-    const char *suffix = order_suffix(way);
+    const char *suffix = way.packing == PACKING_ROWS ? "weight_g_idx" : "g_idx";
     const struct stored_tensor *stored = find(source, suffix);
-    if (!stored && !lacks_order(source, way))
+    bool is_needed = way.has_order && source->out->codes.scale_cols < source->n_cols;
+    if (!stored && !is_needed)
         return STATUS_OK;
     TRY(take(source, suffix, "I32", source->n_cols, 0, &(struct tensor){0}, err));
     void *group_of = NULL;
@@ -112,7 +102,7 @@ static enum status take_order(const struct source *source, struct way way, struc
     enum status status = n_placed ? read_whole(stored, &group_of, err)
                                   : fail(err, STATUS_INTERNAL, "out of memory reading %s", stored->name);
     if (!status)
-        status = sort_inputs(source, stored, group_of, n_placed, err);
+        status = sort_inputs(source, stored, group_of, is_needed, n_placed, err);
     free(group_of);
     free(n_placed);
     return status;
@@ -204,12 +194,12 @@ static const struct stored_tensor *find_codes(const struct source *source, enum 
     return weight && !weight->is_float ? weight : NULL;
 }
 
-/* A scheme's ways are told apart by a module's scales, zeros and order. */
+/* A scheme's ways are told apart by a module's scales and zeros. */
 static bool fits(const struct source *source, struct way way)
 {
     const struct stored_tensor *scales = find(source, scales_suffix(source, way));
     uint32_t n_groups = DIV_UP(source->n_cols, way_group(way, source->n_cols));
-    if (!scales || lacks_order(source, way))
+    if (!scales)
         return false;
     if (packing_is_by_input(way.packing))
         return scales->shape[0] == n_groups;
@@ -219,13 +209,19 @@ static bool fits(const struct source *source, struct way way)
            way.has_zeros == (find(source, "weight_zero_point") != NULL);
 }
 
-/* Where none fits, one that names the right codes explains why not. NULL if the module has no codes. */
+/* Of those that fit, one that demands no order. Where none fits, one that names the right codes explains why
+ * not. NULL if the module has no codes. */
 static const struct way *choose_way(const struct source *source, const struct scheme *scheme)
 {
     const struct way *chosen = NULL;
-    for (const struct way *way = scheme->ways; way < scheme->ways + scheme->n_ways; way++)
-        if (find_codes(source, way->packing) && (!chosen || fits(source, *way)))
+    for (const struct way *way = scheme->ways; way < scheme->ways + scheme->n_ways; way++) {
+        if (!find_codes(source, way->packing))
+            continue;
+        if (fits(source, *way) && !way->has_order)
+            return way;
+        if (!chosen || fits(source, *way))
             chosen = way;
+    }
     return chosen;
 }
 

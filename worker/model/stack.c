@@ -38,7 +38,7 @@ static void add_each_product(const struct stack *stack, struct op op, const stru
     }
     if (op.kind == OP_GATED) {
         stack->program->widths[BUFFER_UNGATED] = linear.first_output;
-        builder_op(stack->builder, (struct op){.kind = OP_GATE, .in = BUFFER_UNGATED, .out = op.out});
+        builder_op(stack->builder, (struct op){.kind = OP_ACTIVATE, .in = BUFFER_UNGATED, .out = op.out});
     }
 }
 
@@ -48,7 +48,8 @@ static struct op add_product(const struct stack *stack, struct op op, const stru
 {
     op.matrix = builder_weight(stack->builder, ROLE_MATRIX, modules, stack->program->widths[op.in]);
     op.scale = op.kind == OP_PROJECT ? stack->config->residual_scale : 1;
-    if (modules[op.matrix->n_parts].name) {
+    bool are_apart = op.matrix->n_parts == 1 && modules[1].name;
+    if (are_apart) {
         add_each_product(stack, op, modules, has_bias);
         return op;
     }

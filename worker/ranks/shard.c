@@ -107,6 +107,7 @@ struct sharder {
     struct shard *shard;
     struct program *own;
     struct tensor *next_part;
+    uint32_t next_output; /* where the last op that filled part of a buffer left off */
 };
 
 /* This rank's among n_items of `size` columns each, which start at `first`. Too few items are repeated. */
@@ -159,7 +160,12 @@ static struct runs gated_runs(const struct sharder *sharder)
     return (struct runs){{padded_run(sharder, 0, n_cols, count), padded_run(sharder, n_cols, n_cols, count)}};
 }
 
-/* Of a LINEAR that makes only Q, K or V, or only the gates or the ups. */
+/* Whether a LINEAR makes only Q, K or V, or only the gates or the ups. */
+static bool fills_part(const struct program *program, const struct op *op)
+{
+    return op->kind == OP_LINEAR && op->matrix && op->matrix->n_rows < program->widths[op->out];
+}
+
 static struct runs part_runs(const struct sharder *sharder, const struct op *op)
 {
     uint32_t n_outputs = op->matrix->n_rows, head_dim = sharder->whole->head_dim;
@@ -249,7 +255,7 @@ static void cut_op(struct sharder *sharder, const struct op *op)
         runs = convolved_runs(sharder, 0);
     } else if (op->kind == OP_GATED) {
         runs = gated_runs(sharder);
-    } else if (n_outputs < whole->widths[op->out]) {
+    } else if (fills_part(whole, op)) {
         runs = part_runs(sharder, op);
     } else {
         runs = op->out == BUFFER_QKV ? qkv_runs(sharder) : inner_runs(sharder);
@@ -265,16 +271,28 @@ static void shard_op(struct sharder *sharder, const struct op *op)
         emit_joining(sharder, *op);
         return;
     }
-    if (op->kind != OP_ATTEND && op->kind != OP_GATE)
+    if (op->kind != OP_ATTEND && op->kind != OP_ACTIVATE)
         cut_op(sharder, op);
     struct op own = *op;
-    if (op->first_output) { /* it carries on from the op before */
-        const struct op *before = &sharder->shard->ops[sharder->own->n_ops - 1];
-        own.first_output = before->first_output + before->matrix->n_rows;
+    if (fills_part(sharder->whole, op)) {
+        own.first_output = op->first_output ? sharder->next_output : 0;
+        sharder->next_output = own.first_output + part_runs(sharder, op).at[0].count;
     }
     emit(sharder, own);
     if (op->kind == OP_EMBED)
         emit_sum(sharder, BUFFER_RESIDUAL);
+}
+
+static enum status check_parts(const struct program *own, struct error *err)
+{
+    for (const struct op *op = own->ops; op < own->ops + own->n_ops; op++)
+        if (fills_part(own, op) && op->matrix->n_rows % PLAIN_UNIT)
+            return fail(
+                err, STATUS_UNSUPPORTED,
+                "%u ranks leave each %u outputs of Q, K or V, which differ in type or g_idx and so need "
+                "a multiple of 8",
+                own->share.n_ranks, op->matrix->n_rows);
+    return STATUS_OK;
 }
 
 enum status shard_make(struct shard *shard, const struct program *whole, uint32_t rank, uint32_t n_ranks,
@@ -297,10 +315,10 @@ enum status shard_make(struct shard *shard, const struct program *whole, uint32_
     shard->program.n_ops = 0;
     shard->program.ops = shard->ops;
     shard->program.weights = shard->weights;
-    struct sharder sharder = {whole, shard, &shard->program, shard->parts};
+    struct sharder sharder = {whole, shard, &shard->program, shard->parts, 0};
     for (uint32_t i = 0; i < whole->n_ops; i++)
         shard_op(&sharder, &whole->ops[i]);
-    return STATUS_OK;
+    return check_parts(&shard->program, err);
 }
 
 void shard_free(struct shard *shard)
