@@ -92,11 +92,11 @@ static enum status sort_inputs(const struct source *source, const struct stored_
 static enum status take_order(const struct source *source, struct way way, struct error *err)
 {
     const char *suffix = way.packing == PACKING_ROWS ? "weight_g_idx" : "g_idx";
-    const struct stored_tensor *stored = find(source, suffix);
     bool is_needed = way.has_order && source->out->codes.scale_cols < source->n_cols;
-    if (!stored && !is_needed)
+    if (!is_needed && !find(source, suffix))
         return STATUS_OK;
     TRY(take(source, suffix, "I32", source->n_cols, 0, &(struct tensor){0}, err));
+    const struct stored_tensor *stored = find(source, suffix);
     void *group_of = NULL;
     uint32_t *n_placed = calloc(source->n_cols, sizeof *n_placed);
     enum status status = n_placed ? read_whole(stored, &group_of, err)
