@@ -91,6 +91,30 @@ def test_waits_that_time_out_or_are_closed(tiny_worker, client):
     run(main())
 
 
+def test_a_token_that_was_not_yet_taken_is_dropped_by_closing(tiny_worker, client):
+    """Both reads are woken at once, and the first to run closes the client."""
+
+    async def read_and_close():
+        chunk = await client.stream(**repeating(5, 1)).read()
+        client.close()
+        return chunk
+
+    async def main():
+        tiny_worker.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, tiny_worker.process.pid, os.WSTOPPED)
+        try:
+            reads = asyncio.gather(read_and_close(), read_and_close(), return_exceptions=True)
+            await asyncio.sleep(0)
+        finally:
+            tiny_worker.process.send_signal(signal.SIGCONT)
+        tiny_worker.generate(**repeating(5, 20))  # holds the loop up until both have their token
+        first, second = await reads
+        assert isinstance(first, ringside.Chunk)
+        assert repr(second) == repr(ringside.InvalidError("the client is closed"))
+
+    run(main())
+
+
 def test_one_loop_after_another(tiny_worker, client):
     expected = ringside.Client(tiny_worker.socket).score([1, 2], [[3], [4, 5]] * 5)
     for _ in range(3):

@@ -89,6 +89,9 @@ class _BaseStream:
         self._is_touched = True
         if self._is_closed:
             raise InvalidError("the stream was closed before its end")
+        if request.chunks and not request.finish and request.connection.handle is None:
+            request.chunks.clear()  # their ids went with the connection, after the wait had ended
+            request.error = InvalidError("the client is closed")
         if request.chunks:
             return request.chunks.popleft()
         if error := request.error:
