@@ -23,9 +23,12 @@ struct Shape {
                          ROWS = PRODUCT_TILE_ROWS * TILES;
 };
 
+template <class F>
+constexpr bool is_int4 = F::COLUMNS == Int4<bf16>::COLUMNS;
+
 /* A load of int4 meets four of x, so one is enough. */
 template <class F>
-using Usual = Shape<16, 1, F::COLUMNS == 32 ? 1 : 2>;
+using Usual = Shape<16, 1, is_int4<F> ? 1 : 2>;
 
 /* For many tiles with little in each, where a block's fixed costs and its loads of x would tell. */
 using Light = Shape<8, 1, 2>;
@@ -242,7 +245,7 @@ template <class F>
 bool suits_usual(uint32_t k)
 {
     uint32_t row_bytes = k / F::COLUMNS * 16;
-    return F::COLUMNS != 32 && row_bytes > 2048 && (!F::HAS_GROUPS || row_bytes % 2048 == 0);
+    return !is_int4<F> && row_bytes > 2048 && (!F::HAS_GROUPS || row_bytes % 2048 == 0);
 }
 
 template <class T, class F>
@@ -252,7 +255,7 @@ void launch_in_format(const launch *on, const product_args &a)
     uint32_t n_rounds = DIV_UP(a.matrix.n_rows, n_at_once * Usual<F>::ROWS);
     if (n_rounds == 1 || (suits_usual<F>(a.matrix.k) && a.n_rows <= 4))
         launch_shaped<T, F, Usual<F>>(on, a);
-    else if constexpr (F::COLUMNS != 32)
+    else if constexpr (!is_int4<F>)
         launch_shaped<T, F, Light>(on, a);
     else if (n_rounds == 2)
         launch_shaped<T, F, LightInt4<16>>(on, a);

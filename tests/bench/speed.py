@@ -125,7 +125,7 @@ def large():
         bench.decode("85% / 95%", "--prompt-tokens", 32768, "--new-tokens", 32, work=" at 32,768 tokens")
         report_ratio("Decode 8B, 8 sequences", bench.step_ms("--sequences", 8), "one", one_ms, "1.10 / 1.04")
         report_ratio("Decode 8B, four beams", bench.step_ms("--beams", 4), "one", one_ms, "1.20 / 1.05")
-        crowd_ms = bench.decode("78% / 90%", *CROWD, work=", 64 sequences at 1,024 tokens")
+        bench.decode("78% / 90%", *CROWD, work=", 64 sequences at 1,024 tokens")
         prefill_ms = bench.prefill(2048, "1.20 / 1.08")
         bench.prefill(128, "8 ms / 6.5 ms")
         turn_ms = bench.first_token_ms(20, "--history", 8000)
@@ -133,10 +133,6 @@ def large():
         attention = f"{bench.yardstick['attention_flops_per_s'] / 1e12:.0f} TFLOP/s"
         report("Prefill attention at 8,192 tokens", attention, targets="400 / 620")
 
-    with bench_on("8B", "--kv-dtype", "int8", measured=False) as bench:
-        report_ratio(
-            "Decode 8B, 64 sequences, int8 KV", bench.step_ms(*CROWD), "16-bit KV", crowd_ms, "under 1"
-        )
     with bench_on("8B", quantize=["int4"]) as bench:
         one_ms = bench.decode("65% / 82%")
         report_ratio("Decode 8B int4, 8 sequences", bench.step_ms("--sequences", 8), "one", one_ms, "1.25")
@@ -151,6 +147,7 @@ def large():
 
 def modes():
     """Every choice of weights and KV, on the same three jobs."""
+    crowd_ms = {}
     for quantize, kv in itertools.product([[], ["fp8"], ["int4"]], ["auto", "int8"]):
         with bench_on("8B", "--kv-dtype", kv, quantize=quantize, measured=False) as bench:
             times_ms = bench.step_ms(), bench.step_ms(*CROWD), bench.first_token_ms(2048)
@@ -158,6 +155,14 @@ def modes():
             f"{bench.name}, {kv} KV: a step of one, a step of 64, a 2,048-token prompt",
             ", ".join(f"{ms:.2f} ms" for ms in times_ms),
         )
+        crowd_ms[bench.name, kv] = times_ms[1]
+    report_ratio(
+        "Decode 8B, 64 sequences, int8 KV",
+        crowd_ms["8B", "int8"],
+        "16-bit KV",
+        crowd_ms["8B", "auto"],
+        "under 1",
+    )
 
 
 def memory():

@@ -140,7 +140,7 @@ PACKERS = {
 def pack(matrix):
     return {
         name: (tensor.view(torch.uint8) if tensor.dtype == torch.float8_e4m3fn else tensor).numpy()
-        for name, tensor in PACKERS[matrix.way.library](matrix).items()
+        for name, tensor in PACKERS[matrix.way.writer](matrix).items()
     }
 
 

@@ -27,7 +27,7 @@ TYPES = {"int32": "I32", "int64": "I64", "float16": "F16", "float32": "F32", "ui
 
 @dataclass(frozen=True)
 class Way:
-    library: str
+    writer: str  # the library that packs it
     group: int = -1  # of int4
     symmetric: bool = False
     reorders: bool = False
@@ -164,7 +164,7 @@ def random_int4(random, way, n_rows, n_cols):
     if way.reorders:
         group_of = np.random.RandomState(n_cols).permutation(group_of)
     shape = (n_rows, group_of.max() + 1)
-    ends = random.choice([way.library == "auto-gptq", 15], shape)
+    ends = random.choice([way.writer == "auto-gptq", 15], shape)
     zeros = np.where(random.rand(*shape) < 0.05, ends, random.randint(5, 11, shape))
     zeros = np.full(shape, 8) if way.symmetric else zeros
     codes = np.clip(np.rint(random.normal(0, 3.5, (n_rows, n_cols))) + zeros[:, group_of], 0, 15).astype(int)
@@ -179,7 +179,7 @@ def random_fp8(random, way, n_rows, n_cols):
     codes = E4M3[np.searchsorted(E4M3, np.abs(normal)).clip(1, 126)] * np.sign(normal)
     codes[::rows, ::cols] = 448
     scales = random.uniform(0.006, 0.024, codes[::rows, ::cols].shape) / n_cols**0.5
-    if way.library != "compressed-tensors":
+    if way.writer != "compressed-tensors":
         scales = 2 ** np.rint(np.log2(scales))
     row_block, group_of = np.arange(n_rows) // rows, np.arange(n_cols) // cols
     return Matrix(way, codes, np.zeros(scales.shape), scales.astype("f4"), row_block, group_of)
@@ -224,14 +224,14 @@ def pack_rows(m):
 
 def pack_fp8(m):
     codes = (np.searchsorted(E4M3, np.abs(m.codes)) + 128 * (m.codes < 0)).astype("u1")
-    if m.way.library == "gptqmodel":
+    if m.way.writer == "gptqmodel":
         scales = m.scales if m.way.fp8 == "block" else m.scales.squeeze()
         return {"weight": codes, "weight_scale_inv": np.asarray(1 / scales)}
     if m.way.fp8 == "tensor":
         return {"weight": codes, "weight_scale": m.scales[0], "input_scale": m.scales[0]}
     return {
         "weight": codes,
-        "weight_scale_inv" if m.way.library == "transformers" else "weight_scale": m.scales,
+        "weight_scale_inv" if m.way.writer == "transformers" else "weight_scale": m.scales,
     }
 
 
@@ -242,7 +242,7 @@ def pack(matrix):
         "gptqmodel": pack_gptq,
         "compressed-tensors": pack_rows,
     }
-    return pack_fp8(matrix) if matrix.way.fp8 else packers[matrix.way.library](matrix)
+    return pack_fp8(matrix) if matrix.way.fp8 else packers[matrix.way.writer](matrix)
 
 
 def weight_arguments(way):
@@ -271,7 +271,7 @@ def quantization_config(patterns):
     """The last pattern's way is the usual one."""
     ways = [way for way in patterns.values() if way]
     way = ways[-1]
-    if way.library == "autoawq":
+    if way.writer == "autoawq":
         return {
             "quant_method": "awq",
             "bits": 4,
@@ -279,17 +279,17 @@ def quantization_config(patterns):
             "version": "gemm",
             "zero_point": not way.symmetric,
         }
-    if way.library == "transformers":
+    if way.writer == "transformers":
         return {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [BLOCK, BLOCK]}
-    if way.library == "compressed-tensors":
+    if way.writer == "compressed-tensors":
         formats = {"float-quantized" if way.fp8 else "pack-quantized" for way in ways}
         return {
-            "quant_method": way.library,
+            "quant_method": way.writer,
             "format": formats.pop() if len(formats) == 1 else "mixed-precision",
             "config_groups": {f"group_{i}": {"weights": weight_arguments(way)} for i, way in enumerate(ways)},
         }
     config = {"quant_method": "fp8" if way.fp8 else "gptq"} | gptqmodel_settings(way)
-    if way.library == "gptqmodel":
+    if way.writer == "gptqmodel":
         config["checkpoint_format"] = "fp8" if way.fp8 else "gptq_v2" if way.v2 else "gptq"
         config["dynamic"] = {
             f"{'+' if other else '-'}:.*{pattern}.*": gptqmodel_settings(other) if other else {}

@@ -197,6 +197,15 @@ def test_a_weight_that_is_not_finite_is_never_hidden(start_worker, tmp_path, nam
         assert worker.request(tokens=[n_tokens % 7] * n_tokens, max_tokens=1)["error"]["code"] == "numeric"
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("value", [-1e5, 1e8])
+def test_an_int8_offset_or_scale_past_f16_is_never_hidden(start_worker, tmp_path, value):
+    config, tensors = packings.packed_case("compressed-apart")
+    tensors[f"{V}.bias"] = np.eye(1, 128, dtype="f4")[0] * value
+    worker = start_worker(packings.write(tmp_path, config, tensors), "--dtype", "bf16", "--kv-dtype", "int8")
+    assert worker.request(tokens=[1, 2, 3], max_tokens=1)["error"]["code"] == "numeric"
+
+
 def refusal(folder, *flags):
     done = harness.run(
         "ringside-worker",

@@ -123,6 +123,13 @@ static enum status take_zero_bias(const struct source *source, struct error *err
     return is_zero ? take_as_it_is(source, bias, NULL, &(struct tensor){0}, err) : status;
 }
 
+static const char *scales_suffix(const struct source *source, struct way way)
+{
+    if (way.packing == PACKING_FP8 && (way.scales_divide || find(source, "weight_scale_inv")))
+        return "weight_scale_inv";
+    return packing_is_by_input(way.packing) ? "scales" : "weight_scale";
+}
+
 static enum status take_awq_or_gptq(const struct source *source, struct way way, struct error *err)
 {
     struct quantised *out = source->out;
@@ -132,7 +139,7 @@ static enum status take_awq_or_gptq(const struct source *source, struct way way,
         TRY(take(source, "qweight", "I32", n_cols, n_rows / WORD_NIBBLES, &out->tensor, err));
     else
         TRY(take(source, "qweight", "I32", n_cols / WORD_NIBBLES, n_rows, &out->tensor, err));
-    TRY(take(source, "scales", NULL, n_groups, n_rows, &out->codes.scales, err));
+    TRY(take(source, scales_suffix(source, way), NULL, n_groups, n_rows, &out->codes.scales, err));
     TRY(take(source, "qzeros", "I32", n_groups, DIV_UP(n_rows, WORD_NIBBLES), &out->codes.zeros, err));
     if (out->codes.packing == PACKING_AWQ)
         return STATUS_OK;
@@ -145,7 +152,7 @@ static enum status take_rows(const struct source *source, struct way way, struct
     struct quantised *out = source->out;
     uint32_t n_rows = source->n_rows, n_groups = DIV_UP(source->n_cols, out->codes.scale_cols);
     TRY(take(source, "weight_packed", "I32", n_rows, source->n_cols / WORD_NIBBLES, &out->tensor, err));
-    TRY(take(source, "weight_scale", NULL, n_rows, n_groups, &out->codes.scales, err));
+    TRY(take(source, scales_suffix(source, way), NULL, n_rows, n_groups, &out->codes.scales, err));
     if (way.has_zeros)
         TRY(take(source, "weight_zero_point", "I32", DIV_UP(n_rows, WORD_NIBBLES), n_groups,
                  &out->codes.zeros, err));
@@ -153,13 +160,6 @@ static enum status take_rows(const struct source *source, struct way way, struct
     if (shape)
         TRY(take(source, "weight_shape", shape->type, 2, 0, &(struct tensor){0}, err));
     return take_order(source, way, err);
-}
-
-static const char *scales_suffix(const struct source *source, struct way way)
-{
-    if (way.packing == PACKING_FP8 && (way.scales_divide || find(source, "weight_scale_inv")))
-        return "weight_scale_inv";
-    return packing_is_by_input(way.packing) ? "scales" : "weight_scale";
 }
 
 /* A stored scale of the inputs is not needed: where they are rounded at all, each row gets its own. */

@@ -147,12 +147,18 @@ class Request:
                 self.connection.kick()
             self.release()
 
+    def fail_if_closed(self) -> None:
+        """The ids of chunks that were not yet taken go with the connection."""
+        if self.connection.handle is None and not (self.finish or self.error):
+            self.chunks.clear()
+            self.error = InvalidError("the client is closed")
+
     def is_ready(self) -> bool:
         """Under the lock: reads until there is a chunk or an end, or nothing more has come."""
         try:
             while not (self.chunks or self.finish or self.error):
                 if (handle := self.connection.handle) is None:
-                    self.error = InvalidError("the client is closed")
+                    self.fail_if_closed()
                     break
                 self.serial += 1
                 code = _abi.read(handle, *self._read_arguments)

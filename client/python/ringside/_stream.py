@@ -89,9 +89,7 @@ class _BaseStream:
         self._is_touched = True
         if self._is_closed:
             raise InvalidError("the stream was closed before its end")
-        if request.chunks and not request.finish and request.connection.handle is None:
-            request.chunks.clear()  # their ids went with the connection, after the wait had ended
-            request.error = InvalidError("the client is closed")
+        request.fail_if_closed()  # which may have happened since the wait ended
         if request.chunks:
             return request.chunks.popleft()
         if error := request.error:
